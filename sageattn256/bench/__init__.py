@@ -1,0 +1,1 @@
+"""The benchmark. Each suite measures JSON-able rows, and reports them as text."""

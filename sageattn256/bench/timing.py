@@ -1,0 +1,78 @@
+"""Timing several calls fairly against each other."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Call = Callable[[], object]
+
+# One timed run repeats a call back to back for about this long, so that the gap before its first
+# launch is a small share of it.
+RUN_MS = 10.0
+MOST_REPEATS = 200
+
+
+def interleaved(calls: dict[str, Call], device: torch.device, rounds: int = 5) -> dict[str, float]:
+    """Median milliseconds a call, for each of `calls`, after a warm-up.
+
+    A GPU's clock sinks as it heats. So every round times every call, and starts one call later
+    than the round before, so that no call always goes first.
+    Calls are eager, so one that the host cannot issue fast enough shows its host time.
+    """
+    device = torch.device(device)
+    repeats = {name: _warm_up(call, device) for name, call in calls.items()}
+    names = list(calls)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for position in range(len(names)):
+            name = names[(turn + position) % len(names)]
+            samples[name].append(_run_ms(calls[name], repeats[name], device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_us(calls: dict[str, Call], device: torch.device, rounds: int = 9) -> dict[str, float]:
+    """Median microseconds until each call returns, without waiting for the GPU."""
+    # Few enough that the driver's launch queue never fills and makes the host wait.
+    repeats = 50 if device.type == "cuda" else 2
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            synchronize(device)
+            samples[name].append(1e3 * _wall_ms(call, repeats))
+    synchronize(device)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _warm_up(call: Call, device: torch.device) -> int:
+    """Get compilation out of the way, and return how many calls fill a run."""
+    call()
+    synchronize(device)
+    return min(math.ceil(RUN_MS / max(_run_ms(call, 1, device), 1e-3)), MOST_REPEATS)
+
+
+def _run_ms(call: Call, repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        return _wall_ms(call, repeats)
+    stream = torch.cuda.current_stream(device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(stream)
+    for _ in range(repeats):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def _wall_ms(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return 1e3 * (time.perf_counter() - start) / repeats
