@@ -1,0 +1,81 @@
+"""A capture: the inputs of one attention call as a safetensors file, to replay in a bug report."""
+
+import json
+import os
+from dataclasses import dataclass
+
+import torch
+
+from .files import replacing
+
+FORMAT = "sageattn256-capture"
+VERSION = "1"
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    """`q`, `k` and `v` are [batch, heads, tokens, head_dim]; the rest is as in `sageattn`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    attn_mask: torch.Tensor | None = None
+    is_causal: bool = False
+    sm_scale: float | None = None
+    layer: str = ""
+
+    def copy(self, device: torch.device | str) -> "Capture":
+        """A dense copy: a view would keep alive, or save, the whole fused tensor behind it."""
+
+        def own(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(device, memory_format=torch.contiguous_format, copy=True)
+
+        mask = self.attn_mask
+        if mask is not None:  # an expanded axis is stored once
+            mask = own(mask[tuple(slice(1 if stride == 0 else None) for stride in mask.stride())])
+        q, k, v = map(own, (self.q, self.k, self.v))
+        return Capture(q, k, v, mask, self.is_causal, self.sm_scale, self.layer)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        from safetensors.torch import save_file
+
+        dense = self.copy("cpu")
+        tensors = {"q": dense.q, "k": dense.k, "v": dense.v}
+        if dense.attn_mask is not None:
+            tensors["attn_mask"] = dense.attn_mask
+        metadata = {
+            "format": FORMAT,
+            "version": VERSION,
+            "layer": self.layer,
+            "is_causal": json.dumps(self.is_causal),
+            "sm_scale": json.dumps(self.sm_scale),
+        }
+        with replacing(path) as draft:
+            save_file(tensors, draft, metadata)
+
+
+def load(path: str | os.PathLike[str]) -> Capture:
+    """The capture in this file, on the CPU. Raises ValueError if the file holds something else."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise ValueError(f"its metadata lacks format={FORMAT!r}")
+            if metadata.get("version") != VERSION:
+                raise ValueError(
+                    f"its version is {metadata.get('version')!r},"
+                    f" and this sageattn256 reads version {VERSION}"
+                )
+            names = file.keys()
+            q, k, v = (file.get_tensor(name) for name in "qkv")
+            mask = file.get_tensor("attn_mask") if "attn_mask" in names else None
+        if not q.ndim == k.ndim == v.ndim == 4:
+            shapes = [tuple(tensor.shape) for tensor in (q, k, v)]
+            raise ValueError(f"q, k and v must have four dimensions, got {shapes}")
+        is_causal = json.loads(metadata.get("is_causal", "false"))
+        sm_scale = json.loads(metadata.get("sm_scale", "null"))
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"cannot read {path} as a capture: {error}") from None
+    return Capture(q, k, v, mask, is_causal, sm_scale, metadata.get("layer", ""))

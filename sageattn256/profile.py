@@ -1,0 +1,204 @@
+"""A profile: the precision chosen for each attention layer of one model, as a JSON file."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from .files import replacing
+from .recipe import PRECISIONS, Precision
+
+FORMAT = "sageattn256-profile"
+VERSION = 1
+EXACT = "exact"
+
+_CHOICES: dict[str, Precision | None] = {EXACT: None} | {str(p): p for p in PRECISIONS}
+# Settings that fix a model's attention layers. Fine-tunes differ in others, such as sample_size.
+_STRUCTURAL = re.compile(r"head|layers|blocks|block_out_channels")
+
+
+class ProfileError(ValueError):
+    """A profile is damaged, or was tuned for another model."""
+
+
+class Call(NamedTuple):
+    """One attention call of a forward pass."""
+
+    layer: str
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """What identifies a model: by class and config in diffusers, by its calls in other hosts."""
+
+    class_name: str
+    config: dict[str, Any] = field(default_factory=dict)
+    calls: tuple[Call, ...] = ()
+
+    @classmethod
+    def describe(cls, module: nn.Module, calls: tuple[Call, ...] = ()) -> "Denoiser":
+        module = getattr(module, "_orig_mod", module)  # the model inside torch.compile's wrapper
+        config = getattr(module, "config", None)
+        settings = config if isinstance(config, Mapping) else {}
+        structural = {k: v for k, v in sorted(settings.items()) if _STRUCTURAL.search(k)}
+        # Through JSON, so that a tuple equals the list that a saved profile has for it.
+        return cls(type(module).__name__, json.loads(json.dumps(structural, default=str)), calls)
+
+
+@dataclass
+class Profile:
+    """`layers` maps each layer's name to its precision, or to None for exact attention."""
+
+    layers: dict[str, Precision | None]
+    denoisers: dict[str, Denoiser] = field(default_factory=dict)
+    note: str = ""
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Profile":
+        content = Path(path).read_bytes()
+        try:
+            return _parse(json.loads(content, object_pairs_hook=_without_repeats))
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ProfileError(f"profile {path} is not valid JSON: {error}") from None
+        except ProfileError as error:
+            raise ProfileError(f"profile {path}: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "note": self.note,
+            "layers": {name: str(choice or EXACT) for name, choice in self.layers.items()},
+            "denoisers": {
+                name: {
+                    "class": denoiser.class_name,
+                    "config": denoiser.config,
+                    "calls": [call._asdict() for call in denoiser.calls],
+                }
+                for name, denoiser in self.denoisers.items()
+            },
+        }
+        with replacing(path) as draft:
+            draft.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+
+    def check(self, denoisers: Mapping[str, nn.Module]) -> None:
+        """Raise ProfileError unless these are the models that the profile was tuned for."""
+        for name, tuned in self.denoisers.items():
+            if name not in denoisers:
+                raise _mismatch(
+                    f"it has a {tuned.class_name} named {name!r}, and this has {list(denoisers)}"
+                    " (a bare module is named 'model': patch the same object that you tuned)"
+                )
+            found = Denoiser.describe(denoisers[name])
+            if found.class_name != tuned.class_name:
+                raise _mismatch(f"its {name} is a {tuned.class_name}, not a {found.class_name}")
+            # A setting that only one side has comes from another version of diffusers.
+            for key, value in tuned.config.items():
+                if found.config.get(key, value) != value:
+                    raise _mismatch(f"its {name} has {key}={value}, not {found.config[key]}")
+        modules = {
+            path.replace("._orig_mod", "")
+            for name, denoiser in denoisers.items()
+            for path, _ in denoiser.named_modules(prefix=name)
+        }
+        for layer in self.layers:
+            if layer not in modules:
+                raise _mismatch(f"this one has no layer {layer!r}")
+
+
+def as_profile(profile: Profile | str | os.PathLike[str]) -> Profile:
+    if isinstance(profile, Profile):
+        return profile
+    if isinstance(profile, str | os.PathLike):
+        return Profile.load(profile)
+    raise TypeError(f"profile must be a Profile or a path, got {type(profile).__name__}")
+
+
+def _mismatch(detail: str) -> ProfileError:
+    return ProfileError(f"the profile was tuned for another model: {detail}")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ProfileError(f"{key!r} appears twice")
+        found[key] = value
+    return found
+
+
+def _fields(value: Any, where: str, /, **types: type) -> list[Any]:
+    """The values of a JSON object that must have exactly these keys, with these types."""
+    if not isinstance(value, dict):
+        raise ProfileError(f"{where} must be an object, got {value!r:.60}")
+    for key in value:
+        if key not in types:
+            raise ProfileError(f"{where} has an unknown key {key!r}; its keys are {list(types)}")
+    for key, kind in types.items():
+        if key not in value:
+            raise ProfileError(f"{where} has no {key!r}")
+        if type(value[key]) is not kind:
+            expected = {dict: "an object", list: "a list", str: "text", int: "an integer"}[kind]
+            raise ProfileError(f"{key!r} of {where} must be {expected}, got {value[key]!r:.60}")
+    return [value[key] for key in types]
+
+
+def _parse(document: Any) -> Profile:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ProfileError(f'not a profile: it lacks "format": "{FORMAT}"')
+    if document.get("version") != VERSION:
+        raise ProfileError(
+            f"its version is {document.get('version')!r}, and this sageattn256 reads version"
+            f" {VERSION}; upgrade, or tune again"
+        )
+    _, _, note, layers, denoisers = _fields(
+        {"note": "", "denoisers": {}} | document,
+        "the file",
+        format=str,
+        version=int,
+        note=str,
+        layers=dict,
+        denoisers=dict,
+    )
+    if not layers:
+        raise ProfileError("'layers' is empty")
+    profile = Profile(
+        {name: _parse_choice(name, text) for name, text in layers.items()},
+        {name: _parse_denoiser(name, entry) for name, entry in denoisers.items()},
+        note,
+    )
+    for denoiser in profile.denoisers.values():
+        for call in denoiser.calls:
+            if call.layer not in layers:
+                raise ProfileError(
+                    f"'layers' lacks {call.layer!r}, which the model calls;"
+                    f' give it a precision or "{EXACT}"'
+                )
+    return profile
+
+
+def _parse_choice(layer: str, text: Any) -> Precision | None:
+    word = str(text).replace(" ", "").lower()
+    if word not in _CHOICES:
+        raise ProfileError(
+            f"layer {layer!r} has the precision {json.dumps(text)};"
+            f" choose from {', '.join(_CHOICES)}"
+        )
+    return _CHOICES[word]
+
+
+def _parse_denoiser(name: str, entry: Any) -> Denoiser:
+    where = f"denoiser {name!r}"
+    class_name, config, calls = _fields(entry, where, **{"class": str}, config=dict, calls=list)
+    parsed = (
+        Call(*_fields(call, f"call {number} of {where}", layer=str, heads=int, head_dim=int))
+        for number, call in enumerate(calls, 1)
+    )
+    return Denoiser(class_name, config, tuple(parsed))
