@@ -1,0 +1,155 @@
+"""Chooses for each call between quantized attention and torch's own."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import backends, sdpa
+from .architectures import faster_than_torch
+from .arguments import unsupported
+from .attention import sageattn
+from .errors import UnsupportedError
+from .recipe import Precision, check_options
+from .stats import Stats, count_traced_exact, layer_family
+
+logger = logging.getLogger("sageattn256")
+
+SLOWER = "torch is faster at this size"
+NO_GPU = "not on an NVIDIA GPU"
+REFERENCE = "torch is faster than the reference backend"
+
+_OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
+_Options = tuple[Any, ...]  # values of _OPTIONS
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Router:
+    """Runs a call quantized where that is supported and faster, and counts what it decided."""
+
+    def __init__(
+        self,
+        *,
+        always: bool = False,
+        strict: bool = False,
+        stats: Stats | None = None,
+        **sageattn_options: str | None,
+    ) -> None:
+        for name, flag in (("always", always), ("strict", strict)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
+        for name in sageattn_options:
+            if name not in _OPTIONS:
+                raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OPTIONS)}")
+        check_options(**sageattn_options)
+        self.always = always
+        self.strict = strict
+        self.stats = Stats() if stats is None else stats
+        self._options = tuple(sageattn_options.get(name) for name in _OPTIONS)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        *,
+        layer: str = "",
+        precision: Precision | None = None,
+        keep_exact: str | None = None,
+        return_lse: bool = False,
+    ) -> Any:
+        """The quantized result, or None when the caller must run exact attention.
+
+        `precision` overrides the router's options, and `keep_exact` is the caller's own reason
+        not to quantize. With `return_lse` the result is a pair, as from `sageattn`.
+        """
+        if query.is_nested or key.is_nested or query.ndim < 2 or key.ndim < 2:
+            return self._refuse("nested or 1-D tensors", layer, (), 0)
+        shape, keys = query.shape, key.shape[-2]
+        if keep_exact is not None:
+            return self._leave(keep_exact, layer, shape, keys)
+        options = self._options
+        if precision is not None:
+            options = (options[0], precision.qk, precision.pv, precision.accum)
+        capability, outcome, reason = _target(query.device, options)
+
+        # Most calls left to torch are small and bound by the host, so size is judged first.
+        slower = None
+        if not self.always:
+            if capability is None:
+                slower = REFERENCE if query.is_cuda else NO_GPU
+            elif reason is None and shape[-1] <= 256:
+                batch, heads, queries, head_dim = shape if len(shape) == 4 else _flat(shape)
+                masked = attn_mask is not None
+                if not faster_than_torch(
+                    capability, batch, heads, queries, keys, head_dim, is_causal, masked
+                ):
+                    slower = SLOWER
+            if slower is not None and reason is None and not self.strict:
+                return self._leave(slower, layer, shape, keys)
+
+        reason = reason or sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal)
+        if reason is not None:
+            return self._refuse(reason, layer, shape, keys)
+        q, k, v, mask = query, key, value, attn_mask
+        if torch._C._is_any_autocast_enabled():
+            q, k, v, mask = sdpa.autocast(q, k, v, mask)
+        reason = sdpa.mismatch(q, k, v, mask, enable_gqa)
+        if reason is None:
+            q, k, v, mask = sdpa.as_4d(q, k, v, mask)
+            reason = unsupported(q, k, v, mask)
+        if reason is not None:
+            return self._refuse(reason, layer, shape, keys)
+        if slower is not None:
+            return self._leave(slower, layer, shape, keys)
+
+        backend, qk_dtype, pv_dtype, pv_accum_dtype = options
+        result: Any = sageattn(
+            q,
+            k,
+            v,
+            "HND",
+            bool(is_causal),
+            scale,
+            return_lse,
+            attn_mask=mask,
+            backend=backend,
+            qk_dtype=qk_dtype,
+            pv_dtype=pv_dtype,
+            pv_accum_dtype=pv_accum_dtype,
+        )
+        out = result[0] if return_lse else result
+        self._count_quantized(out, layer, shape, keys, outcome)
+        if len(shape) == 4:
+            return result
+        out = out.reshape(*shape[:-1], -1)
+        return (out, result[1].reshape(shape[:-1])) if return_lse else out
+
+    def _count_quantized(
+        self, out: Tensor, layer: str, shape: tuple[int, ...], keys: int, outcome: str
+    ) -> None:
+        if is_dynamo_compiling():
+            torch.ops.sageattn256.count(out, self.stats._token, layer, list(shape), keys, outcome)
+        else:
+            self.stats._count((layer, shape, keys, True, outcome))
+
+    def _leave(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> None:
+        if is_dynamo_compiling():
+            _leave_traced(self.stats._token, layer, reason)
+        else:
+            self.stats._count((layer, shape, keys, False, reason))
+
+    def _refuse(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> None:
+        if self.strict:
+            raise UnsupportedError(reason)
+        self._leave(reason, layer, shape, keys)
