@@ -2,9 +2,7 @@
 
 import functools
 import logging
-import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +14,8 @@ from .arguments import unsupported
 from .attention import sageattn
 from .errors import UnsupportedError
 from .recipe import Precision, check_options
-from .stats import Stats, count_traced_exact, layer_family
-
-logger = logging.getLogger("sageattn256")
+from .stats import Stats, count_traced_exact
+from .tracing import trace_time
 
 SLOWER = "torch is faster at this size"
 NO_GPU = "not on an NVIDIA GPU"
@@ -26,7 +23,8 @@ REFERENCE = "torch is faster than the reference backend"
 
 _OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
 _Options = tuple[Any, ...]  # values of _OPTIONS
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+# The GPU's capability if kernels run there, the backend and precision, and why none can run.
+_Target = tuple[tuple[int, int] | None, str, str | None]
 
 
 class Router:
@@ -89,7 +87,7 @@ class Router:
             if capability is None:
                 slower = REFERENCE if query.is_cuda else NO_GPU
             elif reason is None and shape[-1] <= 256:
-                batch, heads, queries, head_dim = shape if len(shape) == 4 else _flat(shape)
+                batch, heads, queries, head_dim = shape if len(shape) == 4 else sdpa.shape_4d(shape)
                 masked = attn_mask is not None
                 if not faster_than_torch(
                     capability, batch, heads, queries, keys, head_dim, is_causal, masked
@@ -102,7 +100,7 @@ class Router:
         if reason is not None:
             return self._refuse(reason, layer, shape, keys)
         q, k, v, mask = query, key, value, attn_mask
-        if torch._C._is_any_autocast_enabled():
+        if is_dynamo_compiling() or torch._C._is_any_autocast_enabled():
             q, k, v, mask = sdpa.autocast(q, k, v, mask)
         reason = sdpa.mismatch(q, k, v, mask, enable_gqa)
         if reason is None:
@@ -143,13 +141,75 @@ class Router:
         else:
             self.stats._count((layer, shape, keys, True, outcome))
 
-    def _leave(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> None:
+    def _leave(
+        self, reason: str, layer: str, shape: tuple[int, ...], keys: int, level: int = logging.INFO
+    ) -> Any:
         if is_dynamo_compiling():
-            _leave_traced(self.stats._token, layer, reason)
-        else:
-            self.stats._count((layer, shape, keys, False, reason))
+            count_traced_exact(self.stats._token, layer, reason, level)
+            return
+        self.stats._count((layer, shape, keys, False, reason))
+        if reason not in self.stats._logged:
+            self.stats._log(reason, level)
 
-    def _refuse(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> None:
+    def _refuse(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> Any:
         if self.strict:
             raise UnsupportedError(reason)
-        self._leave(reason, layer, shape, keys)
+        self._leave(reason, layer, shape, keys, logging.WARNING)
+
+
+class _LogOnly(Router):
+    """For calls whose counts nobody reads, and whose shapes may never repeat."""
+
+    def _count_quantized(
+        self, out: Tensor, layer: str, shape: tuple[int, ...], keys: int, outcome: str
+    ) -> None:
+        pass
+
+    def _leave(
+        self, reason: str, layer: str, shape: tuple[int, ...], keys: int, level: int = logging.INFO
+    ) -> Any:
+        if is_dynamo_compiling() or reason not in self.stats._logged:
+            super()._leave(reason, layer, (), 0, level)
+
+
+@trace_time
+def _target(device: torch.device, options: _Options) -> _Target:
+    return _find_target(device, options)
+
+
+@functools.cache
+def _find_target(device: torch.device, options: _Options) -> _Target:
+    try:
+        backend, precision = backends.select(device, *options)
+    except UnsupportedError as error:
+        return None, "", error.reason
+    on_gpu = device.type == "cuda" and backend != "reference"
+    capability = torch.cuda.get_device_capability(device) if on_gpu else None
+    return capability, f"{backend} {precision}", None
+
+
+_default = _LogOnly()
+# Not F's name for it, which users point at the function below.
+_torch_attention = torch._C._nn.scaled_dot_product_attention
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch's function of this name: quantized where that is supported and faster, else its own.
+
+    Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
+    """
+    out = _default.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if out is not None:
+        return out
+    return _torch_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )

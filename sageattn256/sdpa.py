@@ -1,8 +1,12 @@
 """What torch's `scaled_dot_product_attention` means by its tensors, in `sageattn`'s terms."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -42,8 +46,17 @@ def only_torch_can(
     return None
 
 
-def autocast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+def autocast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
+    """The tensors as torch's attention receives them where autocast is on for their device."""
+    kind = query.device.type
+    if kind not in ("cuda", "cpu", "mps", "xpu") or not torch.is_autocast_enabled(kind):
+        return query, key, value, mask
+    dtype = torch.get_autocast_dtype(kind)
+
+    def cast(x: Tensor) -> Tensor:
+        return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x
+
+    return cast(query), cast(key), cast(value), None if mask is None else cast(mask)
 
 
 def mismatch(
@@ -81,10 +94,20 @@ def mismatch(
     return None
 
 
-def as_4d(x: Tensor, query: Tensor) -> Tensor:
-    """`x` as (batch, heads, rows, columns), with the batch that all of `query`'s make together."""
-    if query.ndim <= 4:
-        x = x[(None,) * (4 - x.ndim)] if x.ndim < 4 else x
-        return x.expand(query.shape[0], -1, -1, -1) if query.ndim == 4 else x
-    x = x[(None,) * (query.ndim - x.ndim)]
-    return x.expand(*query.shape[:-3], -1, -1, -1).flatten(0, -4)
+def shape_4d(shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    """Batch, heads, tokens and head_dim of a tensor with two dimensions or more."""
+    heads = shape[-3] if len(shape) > 2 else 1
+    return math.prod(shape[:-3]), heads, shape[-2], shape[-1]
+
+
+def as_4d(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
+    """Matching tensors of any rank as (batch, heads, rows, columns), all with Q's batch."""
+    if query.ndim == 4 and key.shape[0] == query.shape[0]:
+        return query, key, value, mask
+    batch = query.shape[:-3] if query.ndim > 3 else (1,)
+
+    def fold(x: Tensor) -> Tensor:
+        x = x[(None,) * (len(batch) + 3 - x.ndim)]
+        return x.expand(*batch, -1, -1, -1).flatten(0, -4)
+
+    return fold(query), fold(key), fold(value), None if mask is None else fold(mask)

@@ -1,6 +1,7 @@
 """Counts of the attention calls that ran quantized, and of why the others did not."""
 
 import itertools
+import logging
 import re
 import threading
 import weakref
@@ -9,6 +10,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from .tracing import trace_time
+
+logger = logging.getLogger("sageattn256")
 
 # Layer, Q's shape, number of keys, whether quantized, and the backend and precision or the reason.
 _Key = tuple[str, tuple[int, ...], int, bool, str]
@@ -23,6 +28,7 @@ class Stats:
 
     def __init__(self) -> None:
         self._calls: defaultdict[_Key, int] = defaultdict(int)
+        self._logged: set[str] = set()
         self._lock = threading.Lock()
         with _tokens_lock:
             # Reusing a free token lets the next patch run the graphs compiled for the last one.
@@ -71,6 +77,13 @@ class Stats:
         with self._lock:
             self._calls[key] += 1
 
+    def _log(self, reason: str, level: int) -> None:
+        with self._lock:
+            new = reason not in self._logged
+            self._logged.add(reason)
+        if new:
+            logger.log(level, "sageattn256 leaves some attention calls exact: %s", reason)
+
     def _snapshot(self) -> list[tuple[_Key, int]]:
         with self._lock:
             return [
@@ -105,7 +118,8 @@ def _layer_names(family: str, layers: list[str]) -> str:
     return family.replace("*", "{" + ",".join(spans) + "}")
 
 
-def count_traced_exact(token: str, layer: str, reason: str) -> None:
+@trace_time
+def count_traced_exact(token: str, layer: str, reason: str, level: int) -> None:
     """Note a call that torch.compile is turning into torch's own kernel.
 
     Nothing of ours runs beside that kernel later, so this counts once however often it is traced.
@@ -113,6 +127,7 @@ def count_traced_exact(token: str, layer: str, reason: str) -> None:
     if (stats := _by_token.get(token)) is not None:
         with stats._lock:
             stats._calls[layer, (), 0, False, reason] = 1
+        stats._log(reason, level)
 
 
 def _count_compiled(
