@@ -1,0 +1,18 @@
+"""Packs the top-level csrc/ into the wheel as sageattn256/csrc, where NVRTC reads it at run time.
+
+Nothing is compiled here. The rest of the metadata is in pyproject.toml.
+"""
+
+from setuptools import find_namespace_packages, setup
+
+setup(
+    packages=[
+        *find_namespace_packages(
+            include=["sageattn256", "sageattn256.*"], exclude=["*.__pycache__"]
+        ),
+        "sageattn256.csrc",
+    ],
+    package_dir={"sageattn256.csrc": "csrc"},
+    package_data={"sageattn256.csrc": ["**/*.cu", "**/*.cuh", "**/*.h"]},
+    include_package_data=False,
+)
