@@ -1,0 +1,163 @@
+"""Checks of a call's tensors, and their description for a backend."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from .errors import UnsupportedError
+from .problem import Operand, Problem
+from .recipe import HEAD_DIMS
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MAX_HEAD_DIM = HEAD_DIMS[-1]
+# Element offsets are 64-bit, but tokens and thread blocks are counted in 32 bits.
+MAX_TOKENS = 1 << 30
+MAX_BLOCKS = 1 << 29  # of 32 tokens, over all batch entries and heads
+
+PACKED = "packed"  # the layout (tokens, heads, head_dim) of sageattn_varlen
+
+
+def as_hnd(x: Tensor, layout: str) -> Tensor:
+    if layout == "HND":
+        return x
+    return (x.unsqueeze(0) if layout == PACKED else x).transpose(1, 2)
+
+
+def check_ranks(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
+    rank = 3 if layout == PACKED else 4
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dim() != rank:
+            raise ValueError(f"{name} must have {rank} dimensions, got shape {tuple(x.shape)}")
+
+
+def unsupported(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    """Why HND tensors that torch could attend over cannot be quantized, if they cannot."""
+    batch, heads, queries, head_dim = q.shape
+    if head_dim > MAX_HEAD_DIM:
+        return f"head_dim above {MAX_HEAD_DIM}"
+    if v.shape[3] != head_dim:
+        return "V's head_dim differs from Q's"
+    if q.dtype not in FLOAT_DTYPES or k.dtype not in FLOAT_DTYPES or v.dtype not in FLOAT_DTYPES:
+        return "dtype other than float16, bfloat16 or float32"
+    if mask is not None and mask.dtype != torch.bool and mask.dtype not in FLOAT_DTYPES:
+        return "mask dtype other than bool, float16, bfloat16 or float32"
+    if k.shape[0] != batch or v.shape[0] != batch or k.shape[1] != v.shape[1]:
+        return "batch sizes differ, or the head counts of K and V"
+    if _too_large(batch, heads, queries) or _too_large(batch, heads, k.shape[2]):
+        return "too many tokens"
+    return None
+
+
+def _too_large(batch: int, heads: int, tokens: int) -> bool:
+    return tokens > MAX_TOKENS or batch * heads * ((tokens + 31) // 32) > MAX_BLOCKS
+
+
+def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    """Raise unless these HND tensors can be attended over."""
+    named = {"q": q, "k": k, "v": v} | ({} if mask is None else {"attn_mask": mask})
+
+    def shown() -> str:
+        each = (f"{n} {tuple(x.shape)} {x.dtype} on {x.device}" for n, x in named.items())
+        return f"got, in HND order, {', '.join(each)}"
+
+    if any(x.device != q.device for x in named.values()):
+        raise ValueError(f"all tensors must be on one device; {shown()}")
+    if k.shape[3] != q.shape[3]:
+        raise ValueError(f"q and k must have the same head_dim; {shown()}")
+    if k.shape[2] != v.shape[2]:
+        raise ValueError(f"k and v must have the same number of tokens; {shown()}")
+    if q.shape[1] != 0 and (k.shape[1] == 0 or q.shape[1] % k.shape[1] != 0):
+        raise ValueError(f"q's heads must be a multiple of k's; {shown()}")
+    if reason := unsupported(q, k, v, mask):
+        raise UnsupportedError(f"not supported: {reason}; {shown()}", reason)
+
+
+def check_mask_shape(mask: Tensor, scores: tuple[int, ...]) -> None:
+    sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dim() > 4 or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to "
+            f"(batch, heads, queries, keys) = {scores}"
+        )
+
+
+def check_starts(name: str, starts: list[int], tokens: int, longest: int) -> None:
+    """Raise unless `starts` cuts at most `tokens` tokens into sequences of at most `longest`."""
+    lengths = [end - start for start, end in pairwise(starts)]
+    if starts[0] != 0 or min(lengths, default=0) < 0 or starts[-1] > tokens:
+        raise ValueError(
+            f"cu_seqlens_{name} must rise from 0 to at most {tokens}, the tokens of {name}; "
+            f"got {starts}"
+        )
+    if max(lengths, default=0) > longest:
+        raise ValueError(f"max_seqlen_{name} is {longest}, but a sequence has {max(lengths)}")
+
+
+def output_strides(q: Tensor, layout: str) -> tuple[int, ...]:
+    """Dense strides with heads and tokens in q's order, so that merging heads stays a view."""
+    if layout == PACKED:
+        return q.shape[1] * q.shape[2], q.shape[2], 1
+    _, outer, inner, head_dim = q.shape
+    if q.stride(2) > q.stride(1) > 0:
+        return outer * inner * head_dim, head_dim, outer * head_dim, 1
+    return outer * inner * head_dim, inner * head_dim, head_dim, 1
+
+
+def describe(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    layout: str,
+    causal: bool,
+    sm_scale: float | None,
+    sequences: tuple[int, int, int] | None,
+    aligned: bool,
+) -> Problem | None:
+    """Check a call and describe it. None means that there is nothing to attend over.
+
+    `sequences` is (count, longest query length, longest key length) for the packed layout.
+    """
+    check_ranks(q, k, v, layout)
+    out = torch.empty_strided(q.shape, output_strides(q, layout), dtype=q.dtype, device="meta")
+    q, k, v, out = (as_hnd(x, layout) for x in (q, k, v, out))
+    check_tensors(q, k, v, mask)
+    if sm_scale is not None and not math.isfinite(sm_scale):
+        raise ValueError(f"sm_scale must be finite, got {sm_scale!r}")
+    batch, queries, keys = sequences or (q.shape[0], q.shape[2], k.shape[2])
+    if _too_large(batch, q.shape[1], max(queries, keys)):
+        raise UnsupportedError(
+            f"not supported: too many tokens; got {batch} sequences of up to {queries} queries "
+            f"and {keys} keys",
+            "too many tokens",
+        )
+    if mask is not None:
+        check_mask_shape(mask, (batch, q.shape[1], queries, keys))
+        mask = mask.expand(batch, q.shape[1], queries, keys)
+    if 0 in (q.numel(), k.numel(), batch, queries, keys):
+        return None
+    if causal and sequences is None and keys > queries:  # no query sees the later keys
+        keys, k, v = queries, k[:, :, :queries], v[:, :, :queries]
+        mask = None if mask is None else mask[..., :queries]
+    return Problem(
+        device=q.device,
+        q=_operand(q),
+        k=_operand(k),
+        v=_operand(v),
+        out=_operand(out),
+        mask=None if mask is None else _operand(mask),
+        batch=batch,
+        queries=queries,
+        keys=keys,
+        packed=sequences is not None,
+        causal=causal,
+        scale=q.shape[3] ** -0.5 if sm_scale is None else float(sm_scale),
+        aligned=aligned,
+    )
+
+
+def _operand(x: Tensor) -> Operand:
+    strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
+    return Operand(x.dtype, tuple(x.shape), tuple(strides))

@@ -1,0 +1,115 @@
+"""The functions that always compute quantized attention."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import operator
+from .arguments import PACKED
+from .errors import UnsupportedError
+
+
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    pv_accum_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    qk_dtype: str | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Quantized attention, for any head_dim up to 256.
+
+    Args:
+        q, k, v: float16, bfloat16 or float32. K and V may have fewer heads than Q.
+        tensor_layout: "HND" is (batch, heads, tokens, head_dim), "NHD" swaps heads and tokens.
+        is_causal: query i sees keys 0 to i.
+        sm_scale: the factor on the logits; 1 / sqrt(head_dim) by default.
+        return_lse: also return the logits' log-sum-exp, float32 (batch, heads, queries).
+        attn_mask: bool (True attends) or additive, broadcast to (batch, heads, queries, keys).
+        pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
+        pv_dtype: "int8" (default), "fp8" or "fp16".
+        qk_dtype: "int8" (default) or "fp8".
+        backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
+
+    Returns:
+        The output, in q's dtype and layout; with `return_lse`, the output and the LSE.
+    """
+    if tensor_layout != "HND" and tensor_layout != "NHD":
+        raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
+    how = (tensor_layout, bool(is_causal), sm_scale, bool(return_lse))
+    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    out, lse = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, None, None, 0, 0, *how, *options)
+    return (out, lse) if return_lse else out
+
+
+def sageattn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    *,
+    attn_mask: Tensor | None = None,
+    pv_accum_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    qk_dtype: str | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """`sageattn` over sequences packed into (tokens, heads, head_dim) tensors.
+
+    Sequence i has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and keys
+    likewise; it may be empty. `attn_mask` broadcasts to (sequences, heads, max_seqlen_q,
+    max_seqlen_k), by position within the sequence. `smooth_k` has no effect: K's mean is always
+    taken out, which changes nothing but the rounding error.
+    """
+    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or not len(cu_seqlens_q):
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
+            f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
+        )
+    longest = [int(n) if isinstance(n, Tensor) else n for n in (max_seqlen_q, max_seqlen_k)]
+    sequences = (cu_seqlens_q, cu_seqlens_k, *longest)
+    how = (PACKED, bool(is_causal), sm_scale, False)
+    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    out, _ = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, *sequences, *how, *options)
+    return out
+
+
+def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
+    """The operator for whatever traces the call; else its body, which saves the dispatch."""
+    plain = True
+    for name, x in (("q", q), ("k", k), ("v", v), ("attn_mask", q if mask is None else mask)):
+        if type(x) is not Tensor:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {x!r}")
+            plain = False
+        if x.requires_grad and torch.is_grad_enabled():
+            raise UnsupportedError(
+                f"{name} requires a gradient, and sageattn has no backward pass; call it under "
+                "torch.no_grad(), or use sageattn256.scaled_dot_product_attention",
+                "gradients required",
+            )
+    if torch.compiler.is_compiling() or not plain or q.is_meta or _is_recorded():
+        return operator.attention
+    return operator.run
+
+
+def _is_recorded() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

@@ -1,0 +1,111 @@
+"""Which backend and precision a device gets. Backends are imported on first use."""
+
+import importlib
+import importlib.util
+from functools import cache
+
+import torch
+
+from .. import architectures, recipe
+from ..errors import SetupError, UnsupportedError
+from ..problem import Launch, Problem
+from ..recipe import Precision
+
+
+def _capability(device: torch.device) -> architectures.Capability | None:
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return torch.cuda.get_device_capability(device)
+
+
+@cache
+def _obstacle(name: str, device: torch.device) -> Exception | None:
+    """The error that asking for this backend on this device raises, if any."""
+    if name == "reference":
+        return None
+    if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return SetupError("backend 'triton' needs Triton: pip install triton")
+        if device.type == "cpu" and importlib.import_module("triton").knobs.runtime.interpret:
+            return None
+    capability = _capability(device)
+    if capability is None or capability < architectures.OLDEST:
+        found = f"{device}" if capability is None else f"compute capability {capability}"
+        message = f"backend {name!r} needs an NVIDIA GPU from Ampere on, got {found}"
+        return UnsupportedError(message, "unsupported device")
+    if name == "triton":
+        return None
+    architecture = architectures.ARCHITECTURES.get(capability)
+    if architecture is None or name not in architecture.backends:
+        message = f"backend {name!r} has no kernel for compute capability {capability}"
+        return UnsupportedError(message, "unsupported device")
+    from ..runtime import driver
+
+    try:
+        driver.check_setup(architecture.target)
+    except SetupError as problem:
+        return problem
+    return None
+
+
+def available(device: torch.device) -> list[str]:
+    """The backends that run on a device, best first."""
+    return [name for name in recipe.BACKENDS if _obstacle(name, device) is None]
+
+
+def precisions(name: str, device: torch.device) -> list[Precision]:
+    """The precisions that a backend has on a device."""
+    capability = _capability(device)
+    if name == "reference" or capability is None:
+        return list(recipe.PRECISIONS)
+    return architectures.precisions(capability)
+
+
+def _default(device: torch.device) -> str:
+    if device.type != "cuda":
+        return "reference"
+    problems = []
+    for name in ("hopper", "mma", "triton"):
+        if (problem := _obstacle(name, device)) is None:
+            return name
+        problems.append(problem)
+    # The reference would be far slower than torch's attention, so a GPU never gets it unasked.
+    mendable = isinstance(problems[2], SetupError) and not isinstance(problems[1], SetupError)
+    supported = (_capability(device) or (0, 0)) >= architectures.OLDEST
+    raise problems[2 if mendable and supported else 1].with_traceback(None)
+
+
+@cache
+def select(
+    device: torch.device,
+    backend: str | None = None,
+    qk_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    pv_accum_dtype: str | None = None,
+) -> tuple[str, Precision]:
+    """The backend and precision that these options mean on a device."""
+    recipe.check_options(
+        backend=backend, qk_dtype=qk_dtype, pv_dtype=pv_dtype, pv_accum_dtype=pv_accum_dtype
+    )
+    name = backend or _default(device)
+    if problem := _obstacle(name, device):
+        raise problem.with_traceback(None)
+    offered = precisions(name, device)
+    has_fp8 = any(precision.pv == "fp8" for precision in offered)
+    precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, has_fp8)
+    if precision not in offered:
+        raise UnsupportedError(
+            f"compute capability {_capability(device)} lacks {precision} "
+            f"(qk_dtype/pv_dtype/pv_accum_dtype); it has {', '.join(map(str, offered))}",
+            "precision that this GPU lacks",
+        )
+    return name, precision
+
+
+def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
+    """Do all the work of a call that does not depend on its data, compiling included."""
+    if name in ("hopper", "mma"):
+        from .cuda.plan import Plan
+
+        return Plan(name, problem, precision)
+    return importlib.import_module(f".{name}", __name__).prepare(problem, precision)

@@ -1,0 +1,230 @@
+"""The algorithm in plain torch. The kernels do the same steps under the same names.
+
+Tensors are float32 (batch, KV heads, tokens, channels). Those on the query side have one more
+axis after the KV heads, for the query heads that share one.
+"""
+
+import math
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .. import recipe
+from ..problem import Launch, Problem, Tensors, batches
+from ..recipe import Precision
+
+KEY_TILE = 128
+_FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+def prepare(problem: Problem, precision: Precision) -> Launch:
+    return partial(_launch, problem, precision)
+
+
+def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
+    with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
+        for q, k, v, out, lse, mask, *_ in batches(problem, tensors):
+            result, log_sum = attend(q, k, v, mask, problem.causal, problem.scale, precision)
+            top = torch.finfo(out.dtype).max
+            out.copy_(result.clamp(-top, top))
+            if lse is not None:
+                lse.copy_(log_sum)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    precision: Precision,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE of HND tensors, in float32."""
+    head_dim, kv_heads = q.shape[-1], k.shape[1]
+    q, k, v = q.float().unflatten(1, (kv_heads, -1)), k.float(), v.float()
+    mask = None if mask is None else mask.unflatten(1, (kv_heads, -1))
+    live = live_keys(q, k, mask, causal)
+
+    # Means and channel scales are exact algebra: they change the rounding error alone.
+    all_queries = q.flatten(2, 3)
+    every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
+    _, q_spread = statistics(all_queries, every, "none", recipe.QK_SPREAD_FLOOR)
+    k_mean, k_spread = statistics(k, live, "all", recipe.QK_SPREAD_FLOOR)
+    v_centring = "one-signed" if precision.pv == "fp8" else "all"
+    v_mean, v_spread = statistics(v, live, v_centring, recipe.V_SPREAD_FLOOR)
+    balance = (_over_its_mean(k_spread) / _over_its_mean(q_spread)).sqrt()
+
+    group = 32 if head_dim > 128 else KEY_TILE
+    q8, q_scale = quantize_queries(rotate(q * balance[:, :, None]), precision.qk)
+    k8, k_scale = quantize_keys(rotate((k - k_mean) / balance), live, group, precision.qk)
+    v8, v_scale = quantize_values(v / v_spread - v_mean / v_spread, live, group, precision.pv)
+    k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
+
+    softmax = OnlineSoftmax(q.shape, q.device, precision)
+    for first in range(0, k.shape[2], KEY_TILE):
+        tile = slice(first, first + KEY_TILE)
+        scores = q8 @ k8[:, :, None, tile].mT
+        logits = scores * k_scale[:, :, None, None, tile] * (q_scale * scale)
+        logits = apply_mask(logits, mask, causal, tile)
+        softmax.add(logits, v8[:, :, None, tile], v_scale[:, :, None, None, tile].nan_to_num(0))
+
+    mean, lse = softmax.result()
+    out = mean * v_spread[:, :, None] + v_mean[:, :, None]
+    blind = lse == -math.inf
+    lse = lse + scale * (q * k_mean[:, :, None]).sum(-1, keepdim=True)
+    out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, -math.inf)
+    return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
+
+
+def apply_mask(logits: Tensor, mask: Tensor | None, causal: bool, tile: slice) -> Tensor:
+    if mask is not None and mask.dtype == torch.bool:
+        logits = logits.where(mask[..., tile], -math.inf)
+    elif mask is not None:
+        logits = (logits + mask[..., tile]).where(mask[..., tile] != -math.inf, -math.inf)
+    if causal:
+        visible = logits.new_ones(logits.shape[-2:], dtype=torch.bool).tril(-tile.start)
+        logits = logits.where(visible, -math.inf)
+    return logits
+
+
+def live_keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """Which keys some query attends to. The others touch no mean and no shared scale."""
+    live = torch.ones_like(k[..., 0], dtype=torch.bool)
+    if mask is not None or causal:
+        for first in range(0, k.shape[2], KEY_TILE):
+            tile = slice(first, first + KEY_TILE)
+            zeros = q.new_zeros(()).expand(*q.shape[:-1], live[..., tile].shape[-1])
+            hidden = apply_mask(zeros, mask, causal, tile) <= recipe.MASKED_BIAS
+            live[..., tile] = ~hidden.flatten(2, 3).all(2)
+    return live
+
+
+def sample(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+    """Up to SAMPLES live tokens spread over the sequence, and which of the slots are filled."""
+    ranks = live.cumsum(-1)
+    count = ranks[..., -1:]
+    slot = torch.arange(min(recipe.SAMPLES, x.shape[2]), device=x.device)
+    # The jitter keeps the sample off the same few columns of an image.
+    spaced = (slot * count + (slot * 157 % recipe.SAMPLES) * count // recipe.SAMPLES) // len(slot)
+    rank = spaced.where(count > recipe.SAMPLES, slot)
+    token = torch.searchsorted(ranks, rank + 1).clamp(max=x.shape[2] - 1)
+    return x.take_along_dim(token[..., None], 2), (rank < count)[..., None]
+
+
+def statistics(x: Tensor, live: Tensor, centring: str, floor: float) -> tuple[Tensor, Tensor]:
+    """Each channel's centre, and its spread around it, from a sample without outlier tokens."""
+    x, filled = sample(x, live)
+    size = x.abs().amax(-1, keepdim=True)
+    finite = filled & size.isfinite()
+    typical = _mean_of(size.log2(), finite & (size > 0))
+    kept = finite & (size.log2() <= typical + recipe.OUTLIER_LOG2)
+
+    mean = _mean_of(x, kept)
+    if centring == "none":
+        mean = torch.zeros_like(mean)
+    elif centring == "one-signed":  # floats are finest near zero, so keep what lies around it
+        crosses = (kept & (x <= 0)).any(2, keepdim=True) & (kept & (x >= 0)).any(2, keepdim=True)
+        mean = mean.masked_fill(crosses, 0)
+    # Halves and absolute values, since differences and squares can overflow.
+    deviation = (x / 2 - mean / 2).abs().where(kept, 0)
+    spread = torch.maximum(_mean_of(deviation, kept), deviation.amax(2, keepdim=True) / 5)
+    level = (spread / spread.shape[-1]).sum(-1, keepdim=True)
+    return mean, spread.maximum(level * floor).where(level > recipe.QK_SCALE_FLOOR, 1)
+
+
+def _mean_of(x: Tensor, chosen: Tensor) -> Tensor:
+    return (x.where(chosen, 0) / chosen.sum(2, keepdim=True).clamp(min=1)).sum(2, keepdim=True)
+
+
+def _over_its_mean(spread: Tensor) -> Tensor:
+    return spread / (spread / spread.shape[-1]).sum(-1, keepdim=True)
+
+
+@cache
+def _hadamard() -> list[list[float]]:
+    return [[(-1) ** (i & j).bit_count() / 32**0.5 for j in range(32)] for i in range(32)]
+
+
+def rotate(x: Tensor) -> Tensor:
+    """Mix channels in blocks of 32: eight from each quarter of the padded head."""
+    x = pad(x, (0, recipe.padded_head_dim(x.shape[-1]) - x.shape[-1]))
+    blocks = x.unflatten(-1, (4, -1, 8)).transpose(-3, -2).flatten(-2)
+    return (blocks @ x.new_tensor(_hadamard())).flatten(-2)
+
+
+def round_to(x: Tensor, dtype: str) -> Tensor:
+    if dtype == "int8":
+        return x.round()
+    if dtype == "fp16":
+        return x.half().float()
+    step = (x.abs().log2().floor().clamp(min=-6) - 3).exp2()  # e4m3, on any device
+    return (x / step).round() * step
+
+
+def quantize_queries(q: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """A scale for each token."""
+    size = q.abs().amax(-1, keepdim=True)
+    scale = (size / recipe.QK_LIMIT[dtype]).clamp(min=recipe.QK_SCALE_FLOOR)
+    return round_to(q / scale, dtype), scale
+
+
+def quantize_keys(k: Tensor, live: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
+    scale = group_scales(k, live, group, recipe.QK_LIMIT[dtype], recipe.QK_SCALE_FLOOR)
+    return round_to(k / scale[..., None], dtype).nan_to_num(0), scale
+
+
+def quantize_values(v: Tensor, live: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
+    scale = group_scales(v, live, group, recipe.V_LIMIT[dtype], recipe.V_SCALE_FLOOR)
+    return round_to(v / scale[..., None], dtype).nan_to_num(0), scale
+
+
+def group_scales(x: Tensor, live: Tensor, group: int, limit: float, floor: float) -> Tensor:
+    """Each key's scale: its group's where the group is even, else its own. NaN if not finite."""
+    keys = x.shape[2]
+    size = pad(x.abs().amax(-1), (0, -keys % group)).unflatten(-1, (-1, group))
+    usable = pad(live, (0, -keys % group)).unflatten(-1, (-1, group)) & size.isfinite()
+    largest = size.amax(-1, keepdim=True)
+    even = (
+        usable.all(-1, keepdim=True)
+        & (largest <= recipe.UNEVEN_OVER_MEAN * size.mean(-1, keepdim=True))
+        & (largest <= recipe.UNEVEN_OVER_MIN * size.amin(-1, keepdim=True))
+    )
+    size = largest.where(even, size).flatten(-2)[..., :keys]
+    return (size / limit).clamp(min=floor).where(size.isfinite(), math.nan)
+
+
+class OnlineSoftmax:
+    """The running softmax of a set of rows, and their running product with V."""
+
+    def __init__(self, shape: torch.Size, device: torch.device, precision: Precision) -> None:
+        self.precision = precision
+        self.mean = torch.zeros(shape, dtype=torch.float32, device=device)
+        self.total = torch.zeros_like(self.mean[..., :1])
+        self.top = torch.full_like(self.total, -_FLOAT_MAX)  # finite, so that -inf - top is -inf
+
+    def add(self, logits: Tensor, v: Tensor, v_scale: Tensor) -> None:
+        """Take in one tile of keys."""
+        tile_top = logits.amax(-1, keepdim=True).clamp(min=-_FLOAT_MAX)
+        p = (logits - tile_top).exp()
+        # V's scales move into P, which then fills its format in every row of every tile.
+        weighted = p * v_scale
+        unit = weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[self.precision.pv]
+        product = round_to(weighted / unit, self.precision.pv) @ v
+        if self.precision.accum != "fp32":
+            product = product.half().float()
+
+        top = torch.maximum(self.top, tile_top)
+        old, weight = self.total * (self.top - top).exp(), (tile_top - top).exp()
+        self.top, self.total = top, old + weight * p.sum(-1, keepdim=True)  # of unrounded P
+        total = self.total.clamp(min=1)
+        self.mean = self.mean * (old / total) + product * (unit * weight / total)
+        if self.precision.accum == "fp16":  # its 11 bits; a power of two keeps it in range
+            fraction, exponent = self.mean.frexp()
+            self.mean = fraction.half().float().ldexp(exponent)
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        """The weighted mean of V, and the log-sum-exp."""
+        return self.mean, self.top + self.total.log()

@@ -1,0 +1,16 @@
+"""The errors that callers may want to tell apart."""
+
+
+class UnsupportedError(ValueError):
+    """The call is valid attention, but not one that can run quantized here.
+
+    `reason` is a short phrase without the call's own values, for counting.
+    """
+
+    def __init__(self, message: str, reason: str = "unsupported call") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class SetupError(RuntimeError):
+    """NVRTC or the NVIDIA driver is missing or too old. The message says what mends it."""

@@ -1,0 +1,126 @@
+"""The operator `torch.ops.sageattn256.attention`, and the cache of prepared calls behind it."""
+
+import math
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from . import arguments, backends
+from .problem import Launch, Tensors
+
+_MAX_PREPARED = 1024
+# A launch depends on shapes, strides, types and options alone, so it cannot go stale.
+_prepared: dict[Hashable, tuple[Launch | None, tuple[int, ...]]] = {}
+
+
+def run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    max_queries: int,
+    max_keys: int,
+    layout: str,
+    causal: bool,
+    sm_scale: float | None,
+    return_lse: bool,
+    backend: str | None,
+    qk_dtype: str | None,
+    pv_dtype: str | None,
+    pv_accum_dtype: str | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Attend over real tensors. A call like an earlier one skips every check."""
+    sequences = None
+    if query_starts is not None and key_starts is not None:
+        sequences = (len(query_starts) - 1, max_queries, max_keys)
+        query_starts = _checked_starts("q", query_starts, q, max_queries)
+        key_starts = _checked_starts("k", key_starts, k, max_keys)
+    aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
+    shape, dtype, device = q.shape, q.dtype, q.device
+    how = (layout, causal, sm_scale, sequences, aligned)
+    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    signature = (
+        (shape, q.stride(), dtype, device),
+        (k.shape, k.stride(), k.dtype, k.device),
+        (v.shape, v.stride(), v.dtype, v.device),
+        None if mask is None else (mask.shape, mask.stride(), mask.dtype, mask.device),
+        how,
+        options,
+    )
+    prepared = _prepared.get(signature)
+    if prepared is None:
+        problem = arguments.describe(q, k, v, mask, *how)
+        name, precision = backends.select(device, *options)
+        launch = None if problem is None else backends.prepare(name, problem, precision)
+        if len(_prepared) >= _MAX_PREPARED:
+            _prepared.clear()
+        prepared = _prepared[signature] = launch, arguments.output_strides(q, layout)
+
+    launch, strides = prepared
+    out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    lse = _empty_lse(q, layout) if return_lse else None
+    if launch is None or sequences is not None:  # rows that see no key, or lie in no sequence
+        out.zero_()
+        if lse is not None:
+            lse.fill_(-math.inf)
+    if launch is not None:
+        launch(Tensors(q, k, v, out, lse, mask, query_starts, key_starts))
+    return out, lse
+
+
+def _empty_lse(q: Tensor, layout: str) -> Tensor:
+    return q.new_empty(arguments.as_hnd(q, layout).shape[:3], dtype=torch.float32)
+
+
+def _checked_starts(name: str, starts: Tensor, x: Tensor, longest: int) -> Tensor:
+    # A graph capture cannot wait for the values. The kernels clamp them to stay in bounds.
+    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        arguments.check_starts(name, starts.tolist(), len(x), longest)
+    return starts.to(x.device, torch.int32).contiguous()
+
+
+def _implementation(q: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    out, lse = run(q, *rest)  # type: ignore[arg-type]
+    return out, q.new_empty(0, dtype=torch.float32) if lse is None else lse
+
+
+def _fake(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    max_queries: int,
+    max_keys: int,
+    layout: str,
+    causal: bool,
+    sm_scale: float | None,
+    return_lse: bool,
+    *options: str | None,
+) -> tuple[Tensor, Tensor]:
+    arguments.check_ranks(q, k, v, layout)
+    out = q.new_empty_strided(q.shape, arguments.output_strides(q, layout))
+    return out, _empty_lse(q, layout) if return_lse else q.new_empty(0, dtype=torch.float32)
+
+
+def _refuse_backward(context: object, *gradients: Tensor) -> None:
+    raise RuntimeError("sageattn256::attention has no backward pass")
+
+
+_NAME = "sageattn256::attention"
+torch.library.define(
+    _NAME,
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_starts, Tensor? key_starts, "
+    "SymInt max_queries, SymInt max_keys, str layout, bool causal, float? sm_scale, "
+    "bool return_lse, str? backend, str? qk_dtype, str? pv_dtype, str? pv_accum_dtype) "
+    "-> (Tensor, Tensor)",
+    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+)
+torch.library.impl(_NAME, "default", _implementation)
+torch.library.register_fake(_NAME, _fake)
+torch.library.register_autograd(_NAME, _refuse_backward)
+attention = torch.ops.sageattn256.attention.default

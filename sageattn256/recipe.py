@@ -1,0 +1,97 @@
+"""The number formats of a call, and the constants that every backend quantizes by."""
+
+from dataclasses import dataclass
+
+BACKENDS = ("hopper", "mma", "triton", "reference")
+QK_DTYPES = ("int8", "fp8")
+PV_DTYPES = ("int8", "fp8", "fp16")
+ACCUMULATORS = ("fp32", "fp16+fp32", "fp16")
+_ACCUMULATOR_ALIASES = {"fp32+fp32": "fp32", "fp32+fp16": "fp16+fp32"}
+
+HEAD_DIMS = (64, 128, 256)  # other widths are padded with zeros to the next of these
+
+# The largest magnitude that each format is scaled to. With float P and V, a tile of 128 keys
+# sums to at most 128 * 64 * 7 = 57344, which an fp16 accumulator holds.
+QK_LIMIT = {"int8": 127.0, "fp8": 448.0}
+P_LIMIT = {"int8": 255.0, "fp8": 64.0, "fp16": 64.0}
+V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
+
+SAMPLES = 256  # tokens a head that the channel statistics are taken from
+OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
+# A channel that is quiet in the sample may be loud elsewhere, so its spread is floored at this
+# share of the mean spread.
+QK_SPREAD_FLOOR = 1 / 128
+V_SPREAD_FLOOR = 1 / 16
+# A group of keys shares a scale, unless its largest token exceeds its mean or its smallest one
+# by these factors. Then each key gets its own.
+UNEVEN_OVER_MEAN = 3.0
+UNEVEN_OVER_MIN = 16.0
+QK_SCALE_FLOOR = 2.0**-120
+V_SCALE_FLOOR = 2.0**-40
+MASKED_BIAS = -60000.0  # an additive mask this low hides its key; float16's lowest is -65504
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The format of Q and K, the format of P and V, and the accumulator of their product."""
+
+    qk: str = "int8"
+    pv: str = "int8"
+    accum: str = "fp32"
+
+    def __str__(self) -> str:
+        return f"{self.qk}/{self.pv}/{self.accum}"
+
+    def options(self) -> dict[str, str]:
+        """The keywords that ask `sageattn` for this precision."""
+        return {"qk_dtype": self.qk, "pv_dtype": self.pv, "pv_accum_dtype": self.accum}
+
+
+PRECISIONS = tuple(
+    Precision(qk, pv, accum)
+    for qk in QK_DTYPES
+    for pv in PV_DTYPES
+    for accum in ACCUMULATORS
+    if pv != "int8" or accum == "fp32"
+)
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return next(width for width in HEAD_DIMS if width >= head_dim)
+
+
+def check_options(
+    *,
+    backend: str | None = None,
+    qk_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    pv_accum_dtype: str | None = None,
+) -> None:
+    """Raise ValueError for options that no device could take."""
+    for name, value, choices in (
+        ("backend", backend, BACKENDS),
+        ("qk_dtype", qk_dtype, QK_DTYPES),
+        ("pv_dtype", pv_dtype, PV_DTYPES),
+        ("pv_accum_dtype", pv_accum_dtype, (*ACCUMULATORS, *_ACCUMULATOR_ALIASES)),
+    ):
+        if value is not None and value not in choices:
+            raise ValueError(f"{name} must be None or one of {choices}, got {value!r}")
+    if pv_dtype == "int8" and _accumulator(pv_accum_dtype) != "fp32":
+        raise ValueError(
+            f"pv_accum_dtype={pv_accum_dtype!r} needs pv_dtype 'fp8' or 'fp16', got 'int8', "
+            "which sums exactly in int32 and merges in fp32"
+        )
+
+
+def resolve(
+    qk_dtype: str | None, pv_dtype: str | None, pv_accum_dtype: str | None, has_fp8: bool
+) -> Precision:
+    """Fill in the defaults of checked options."""
+    accum = _accumulator(pv_accum_dtype)
+    if pv_dtype is None:
+        pv_dtype = "int8" if accum == "fp32" else "fp8" if has_fp8 else "fp16"
+    return Precision(qk_dtype or "int8", pv_dtype, accum)
+
+
+def _accumulator(name: str | None) -> str:
+    return "fp32" if name is None else _ACCUMULATOR_ALIASES.get(name, name)
