@@ -1,13 +1,22 @@
 """Quantized attention for diffusion models, up to head_dim 256."""
 
 from .attention import sageattn, sageattn_varlen
+from .decode import decode_attention, plan_decode
 from .errors import SetupError, UnsupportedError
+from .integrations.diffusers import patch_diffusers
+from .router import scaled_dot_product_attention
+from .tuning import tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "SetupError",
     "UnsupportedError",
+    "decode_attention",
+    "patch_diffusers",
+    "plan_decode",
     "sageattn",
     "sageattn_varlen",
+    "scaled_dot_product_attention",
+    "tune",
 ]

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import backends, sdpa
 from .architectures import faster_than_torch
-from .arguments import unsupported
+from .arguments import MAX_HEAD_DIM, unsupported
 from .attention import sageattn
 from .errors import UnsupportedError
 from .recipe import Precision, check_options
@@ -64,11 +64,12 @@ class Router:
         layer: str = "",
         precision: Precision | None = None,
         keep_exact: str | None = None,
+        always: bool = False,
         return_lse: bool = False,
     ) -> Any:
         """The quantized result, or None when the caller must run exact attention.
 
-        `precision` overrides the router's options, and `keep_exact` is the caller's own reason
+        `precision` and `always` override the router's own, and `keep_exact` is the caller's reason
         not to quantize. With `return_lse` the result is a pair, as from `sageattn`.
         """
         if query.is_nested or key.is_nested or query.ndim < 2 or key.ndim < 2:
@@ -83,10 +84,10 @@ class Router:
 
         # Most calls left to torch are small and bound by the host, so size is judged first.
         slower = None
-        if not self.always:
+        if not (always or self.always):
             if capability is None:
                 slower = REFERENCE if query.is_cuda else NO_GPU
-            elif reason is None and shape[-1] <= 256:
+            elif reason is None and shape[-1] <= MAX_HEAD_DIM:
                 batch, heads, queries, head_dim = shape if len(shape) == 4 else sdpa.shape_4d(shape)
                 masked = attn_mask is not None
                 if not faster_than_torch(
@@ -153,7 +154,12 @@ class Router:
 
     def _refuse(self, reason: str, layer: str, shape: tuple[int, ...], keys: int) -> Any:
         if self.strict:
-            raise UnsupportedError(reason)
+            where = f" in {layer}" if layer else ""
+            raise UnsupportedError(
+                f"strict=True, and a call{where} cannot run quantized: {reason};"
+                f" got a query of shape {tuple(shape)} and {keys} keys",
+                reason,
+            )
         self._leave(reason, layer, shape, keys, logging.WARNING)
 
 

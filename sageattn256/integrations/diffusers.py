@@ -3,24 +3,25 @@
 import os
 from typing import Any
 
-from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-
 from ..profile import Profile, as_profile
 from ..router import Router
-from ..stats import Stats, layer_family
+from ..stats import Stats
+from . import diffusers_parallel
 from .diffusers_hooks import Interception, denoisers
+from .diffusers_layer import Layer
 
 
 class Patch(Interception):
     """What `patch_diffusers` returns: `stats`, `undo()`, and a context manager that undoes."""
 
     def __init__(self, pipe: Any, router: Router, profile: Profile | None) -> None:
-        super().__init__(pipe, lambda name: _Layer(name, router, profile).attend)
+        super().__init__(pipe, lambda name: Layer(name, router, profile))
         self.stats: Stats = router.stats
+        diffusers_parallel.install(self)
 
     def undo(self) -> None:
         super().undo()
+        diffusers_parallel.uninstall(self)
         self.stats._release_token()
 
 
@@ -54,44 +55,3 @@ def patch_diffusers(
     profile = as_profile(profile)
     profile.check(denoisers(pipe))
     return Patch(pipe, router, profile)
-
-
-class _Layer:
-    """One attention layer's way to the router."""
-
-    def __init__(self, name: str, router: Router, profile: Profile | None) -> None:
-        self.name = name
-        self.family = layer_family(name)
-        self.router = router
-        self.precision = None if profile is None else profile.layers.get(name)
-        self.keep_exact = None
-        if profile is not None and self.precision is None:
-            self.keep_exact = (
-                "the profile's choice" if name in profile.layers else "not in the profile"
-            )
-
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None,
-        dropout_p: float,
-        is_causal: bool,
-        scale: float | None,
-        enable_gqa: bool,
-    ) -> Tensor | None:
-        return self.router.attend(
-            query,
-            key,
-            value,
-            attn_mask,
-            dropout_p,
-            is_causal,
-            scale,
-            enable_gqa,
-            # A graph that held the layer's own name could not serve the blocks that repeat it.
-            layer=self.family if is_dynamo_compiling() else self.name,
-            precision=self.precision,
-            keep_exact=self.keep_exact,
-        )

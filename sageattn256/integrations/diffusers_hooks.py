@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from . import diffusers_scope as scope
 
@@ -81,9 +80,6 @@ class _Site:
         self.__wrapped__ = forward  # pipelines read the signature of `forward`
         self.attends: list[scope.Attend] = []
         self.attend: scope.Attend | None = None
-        # Tracing within a function mode is slow, so only the innermost sites open one.
-        self.innermost = not any(_is_attention(m) for m in module.modules() if m is not module)
-        self.innermost |= _names_attention(module)
 
     @classmethod
     def of(cls, module: nn.Module) -> "_Site":
@@ -117,12 +113,9 @@ class _Site:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         attend = self.attend
-        if attend is not None:
-            if not is_dynamo_compiling():
-                return scope.run(attend, self.__wrapped__, args, kwargs)
-            if self.innermost:
-                return scope.trace(attend, self.__wrapped__, args, kwargs)
-        return self.__wrapped__(*args, **kwargs)
+        if attend is None:
+            return self.__wrapped__(*args, **kwargs)
+        return scope.run(attend, self.__wrapped__, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a patched model is not patched: nobody could undo it."""

@@ -1,36 +1,61 @@
 """Sends torch's attention to a handler, on one thread and for the length of one call.
 
-Eager code finds a stand-in at `F.scaled_dot_product_attention`, which costs other operators
-nothing. Code under torch.compile cannot take a lock or set a thread's state, so it is traced
-within a function mode instead, which is gone from the finished graph.
+A stand-in takes the place of `F.scaled_dot_product_attention` while any thread is in such a call.
+A TorchFunctionMode would tax every other operator, and torch.compile cannot trace
+`Tensor.unflatten` within one.
 """
 
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 # Takes all eight of torch's arguments by position. Returning None leaves the call to torch.
 Attend = Callable[..., Tensor | None]
 
 
 class _Thread(threading.local):
-    attend: Attend | None = None
+    def __init__(self) -> None:
+        self.attend: Attend | None = None
+
+
+class _Trace:
+    """The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
+
+    Every change is undone within the same trace, so no other code ever sees one.
+    """
+
+    def __init__(self) -> None:
+        self.attend: Attend | None = None
+        self.displaced: Callable[..., Tensor] | None = None
 
 
 _thread = _Thread()
+_trace = _Trace()
 _lock = threading.Lock()
 _scopes = 0  # outermost scopes that are open, over all threads
 _displaced: Callable[..., Tensor] = F.scaled_dot_product_attention
 
 
 def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """Call `function` eagerly, with this thread's attention calls going to `attend`."""
+    """Call `function`, with this thread's attention calls going to `attend`."""
+    # A graph break inside a `try` makes torch.compile run this function eagerly. So the choice
+    # between the two ways has to be made here, where it is then made again.
+    if is_dynamo_compiling():
+        saved = _trace.attend, _trace.displaced, F.scaled_dot_product_attention
+        try:
+            if saved[2] is not _stand_in:
+                _trace.displaced, F.scaled_dot_product_attention = saved[2], _stand_in
+            _trace.attend = attend
+            return function(*args, **kwargs)
+        finally:
+            _trace.attend, _trace.displaced = saved[:2]
+            if saved[2] is not _stand_in:
+                F.scaled_dot_product_attention = saved[2]
+
     outer = _thread.attend
     if outer is None:
         _open()
@@ -43,10 +68,13 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
             _close()
 
 
-def trace(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """What `run` does, for code that torch.compile is tracing."""
-    with _Tracing(attend):
-        return function(*args, **kwargs)
+def current() -> Attend | None:
+    """Where an attention call would go now."""
+    return _thread.attend if _trace.attend is None else _trace.attend
+
+
+def decline(*_: object) -> None:
+    """Leaves every call to torch."""
 
 
 def _open() -> None:
@@ -75,40 +103,17 @@ def _stand_in(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not is_dynamo_compiling() and (attend := _thread.attend) is not None:
-        _thread.attend = None  # the handler may call torch's attention itself
+    if (attend := current()) is not None:
+        state = _trace if is_dynamo_compiling() else _thread
+        outer = state.attend
         try:
+            state.attend = decline  # the handler may call torch's attention itself
             out = attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         finally:
-            _thread.attend = attend
+            state.attend = outer
         if out is not None:
             return out
-    return _displaced(
+    exact = _displaced if _trace.displaced is None else _trace.displaced
+    return exact(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-
-
-def _by_position(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> tuple[Any, ...]:
-    return query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-
-
-class _Tracing(TorchFunctionMode):
-    def __init__(self, attend: Attend) -> None:
-        super().__init__()
-        self.attend = attend
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not torch._C._nn.scaled_dot_product_attention:
-            return func(*args, **kwargs)
-        out = self.attend(*_by_position(*args, **kwargs))
-        return func(*args, **kwargs) if out is None else out
