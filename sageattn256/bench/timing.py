@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
@@ -15,7 +16,9 @@ RUN_MS = 10.0
 MOST_REPEATS = 200
 
 
-def interleaved(calls: dict[str, Call], device: torch.device, rounds: int = 5) -> dict[str, float]:
+def interleaved(
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 5
+) -> dict[str, float]:
     """Median milliseconds a call, for each of `calls`, after a warm-up.
 
     A GPU's clock sinks as it heats. So every round times every call, and starts one call later
@@ -33,7 +36,28 @@ def interleaved(calls: dict[str, Call], device: torch.device, rounds: int = 5) -
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def host_us(calls: dict[str, Call], device: torch.device, rounds: int = 9) -> dict[str, float]:
+def surviving(
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 5
+) -> tuple[dict[str, float], dict[str, str]]:
+    """`interleaved` for calls that may raise: the times of those that never did, and the errors."""
+    failures: dict[str, str] = {}
+
+    def attempt(name: str) -> None:
+        if name not in failures:
+            try:
+                calls[name]()
+            except Exception as error:
+                failures[name] = describe(error)
+
+    times = interleaved({name: partial(attempt, name) for name in calls}, device, rounds)
+    return {name: ms for name, ms in times.items() if name not in failures}, failures
+
+
+def describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def host_us(calls: Mapping[str, Call], device: torch.device, rounds: int = 9) -> dict[str, float]:
     """Median microseconds until each call returns, without waiting for the GPU."""
     # Few enough that the driver's launch queue never fills and makes the host wait.
     repeats = 50 if device.type == "cuda" else 2

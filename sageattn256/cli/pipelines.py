@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"denoising steps (default: the pipeline's own, at most {MOST_DEFAULT_STEPS})",
     )
     parser.add_argument("--seed", type=int, default=0, help="of the noise (default: %(default)s)")
-    parser.add_argument("--images", type=positive, help="images in one batch (default: 1)")
+    parser.add_argument("--images", type=positive, help="how many, in one batch")
     parser.add_argument("--height", type=positive, help="in pixels (default: the pipeline's own)")
     parser.add_argument("--width", type=positive, help="in pixels (default: the pipeline's own)")
     parser.add_argument(
@@ -37,6 +38,8 @@ def load_pipeline(model: str, args: argparse.Namespace) -> Any:
     """The pipeline with this Hugging Face name or in this folder, on `args.device`."""
     from diffusers import DiffusionPipeline
 
+    # The newer name, `dtype`, is ignored by the diffusers releases that run on Python 3.10.
+    warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
     try:
         pipe = DiffusionPipeline.from_pretrained(model, torch_dtype=getattr(torch, args.dtype))
     except (OSError, ValueError) as error:

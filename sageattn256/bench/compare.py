@@ -1,0 +1,109 @@
+"""Time and error of several contenders on one case."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from ..accuracy import exact_attention, relative_error
+from ..capture import Capture
+from .contenders import Contender
+from .settings import Row
+from .timing import describe, surviving
+
+SAMPLED_HEADS = 4
+SAMPLED_QUERIES = 128
+
+
+def compare(
+    case: Capture,
+    contenders: Mapping[str, Contender],
+    *,
+    ceiling: float | None = None,
+    unmasked: Mapping[str, Contender] | None = None,
+    rounds: int = 5,
+) -> Row:
+    """One row of results. Ratios are speed-ups over the first contender.
+
+    `unmasked` are further contenders, which run on the case without its mask.
+    """
+    entries = {name: (contender, case) for name, contender in contenders.items()}
+    for name, contender in (unmasked or {}).items():
+        entries[name] = (contender, replace(case, attn_mask=None))
+
+    calls, errors, failures = {}, {}, {}
+    for name, (contender, inputs) in entries.items():
+        try:
+            call = contender(inputs)
+            errors[name] = sampled_error(call(), inputs)
+            calls[name] = call
+        except Exception as error:  # goes into this contender's cell, and the others go on
+            failures[name] = describe(error)
+    times, late_failures = surviving(calls, case.q.device, rounds)
+    failures |= late_failures
+    baseline = times.get(next(iter(entries)))
+
+    def result(name: str) -> Row:
+        if name in failures:
+            return {"failure": failures[name]}
+        tops = 1e-9 * operations(case) / times[name]
+        return {
+            "ms": times[name],
+            "tops": tops,
+            "ceiling_share": ceiling and tops / ceiling,
+            "ratio": baseline and baseline / times[name],
+            "error": errors[name],
+        }
+
+    return {
+        "case": case.layer,
+        "shape": list(case.q.shape),
+        "keys": case.k.shape[2],
+        "causal": case.is_causal,
+        "ceiling_tops": ceiling,
+        "results": {name: result(name) for name in entries},
+    }
+
+
+def operations(case: Capture) -> int:
+    """Multiplications and additions in both products. A mask takes none off; `is_causal` does."""
+    batch, heads, queries, head_dim = case.q.shape
+    keys = case.k.shape[2]
+    pairs = queries * keys
+    if case.is_causal:
+        diagonal = min(queries, keys)
+        pairs = diagonal * (diagonal + 1) // 2 + (queries - diagonal) * keys
+    return 4 * batch * heads * pairs * head_dim
+
+
+def sampled_error(out: torch.Tensor, case: Capture) -> float | None:
+    """Relative error against float64, on heads and query rows spread from first to last.
+
+    None if any of the output is not finite.
+    """
+    batch, heads, queries, _ = case.q.shape
+    _, key_heads, keys, _ = case.k.shape
+    rows = torch.tensor(_spread(queries, SAMPLED_QUERIES), device=out.device)
+    found, expected = [], []
+    for index in _spread(batch * heads, SAMPLED_HEADS):
+        entry, head = divmod(index, heads)
+        key_head = head // (heads // key_heads)
+        mask = case.attn_mask
+        if mask is not None:
+            mask = mask.expand(batch, heads, queries, keys)[entry, head, rows]
+        if case.is_causal:
+            seen = torch.arange(keys, device=out.device) <= rows[:, None]
+            hidden = -math.inf if mask is not None and mask.is_floating_point() else False
+            mask = seen if mask is None else mask.masked_fill(~seen, hidden)
+        sample = (case.q[entry, head, rows], case.k[entry, key_head], case.v[entry, key_head])
+        q, k, v = (x[None, None] for x in sample)
+        mask = None if mask is None else mask[None, None]
+        expected.append(exact_attention(q, k, v, sm_scale=case.sm_scale, attn_mask=mask)[0, 0])
+        found.append(out[entry, head, rows])
+    error = relative_error(torch.cat(found), torch.cat(expected))
+    return error if math.isfinite(error) and out.isfinite().all() else None
+
+
+def _spread(size: int, most: int) -> list[int]:
+    return sorted({step * (size - 1) // (most - 1) for step in range(most)})

@@ -1,0 +1,127 @@
+"""The attention implementations that are compared.
+
+A contender takes a case, does any work that is not to be timed, and returns the call to time.
+That call's result is [batch, heads, tokens, head_dim].
+"""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .. import sageattn
+from ..capture import Capture
+
+Attend = Callable[[], torch.Tensor]
+Contender = Callable[[Capture], Attend]
+
+TORCH = "torch"
+OURS = "sageattn256"
+FP8_MAX = 448.0
+
+
+def ours(**options: Any) -> Contender:
+    return lambda case: partial(
+        sageattn,
+        case.q,
+        case.k,
+        case.v,
+        is_causal=case.is_causal,
+        sm_scale=case.sm_scale,
+        attn_mask=case.attn_mask,
+        **options,
+    )
+
+
+def like_torch(function: Callable[..., Any], case: Capture) -> Attend:
+    """A call to any function with the signature of torch's attention."""
+    return partial(
+        function,
+        case.q,
+        case.k,
+        case.v,
+        attn_mask=case.attn_mask,
+        is_causal=case.is_causal,
+        scale=case.sm_scale,
+        enable_gqa=case.q.shape[1] != case.k.shape[1],
+    )
+
+
+def torch_default(case: Capture) -> Attend:
+    return like_torch(torch.nn.functional.scaled_dot_product_attention, case)
+
+
+def torch_flash(case: Capture) -> Attend:
+    attend = torch_default(case)
+
+    def call() -> torch.Tensor:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return attend()
+
+    return call
+
+
+def peers() -> dict[str, Contender]:
+    """The other libraries that are installed. One that is broken fails only once it is used."""
+    found: dict[str, Contender] = {}
+    for module in ("fa3_fwd_interface", "flash_attn_interface"):
+        if importlib.util.find_spec(module):
+            found["FA3 bf16"] = partial(_flash3, module, False)
+            found["FA3 FP8, kernel only"] = partial(_flash3, module, True)
+    # Our own alias has this name too, but none of SageAttention's modules.
+    sage = importlib.util.find_spec("sageattention")
+    if sage and sage.origin and Path(sage.origin).with_name("core.py").exists():
+        found["SageAttention"] = _sageattention
+    if importlib.util.find_spec("comfy_kitchen"):
+        found["comfy-kitchen"] = _comfy_kitchen
+    return found
+
+
+def _flash3(module: str, fp8: bool, case: Capture) -> Attend:
+    _require_plain(case)
+    function = importlib.import_module(module).flash_attn_func
+    tensors, descales = [], {}
+    for name, x in zip("qkv", (case.q, case.k, case.v), strict=True):
+        if fp8:
+            x, descales[f"{name}_descale"] = _to_fp8(x, groups=case.k.shape[1])
+        tensors.append((x if fp8 else x.bfloat16()).transpose(1, 2).contiguous())
+    call = partial(
+        function, *tensors, softmax_scale=case.sm_scale, causal=case.is_causal, **descales
+    )
+    return lambda: call().transpose(1, 2)
+
+
+def _to_fp8(x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """With one scale for each batch entry and key head, which is what FlashAttention-3 takes."""
+    grouped = x.float().unflatten(1, (groups, -1))
+    scale = (grouped.abs().amax((2, 3, 4)) / FP8_MAX).clamp_min(torch.finfo(torch.float32).tiny)
+    scaled = grouped / scale[..., None, None, None]
+    return scaled.flatten(1, 2).to(torch.float8_e4m3fn), scale.contiguous()
+
+
+def _sageattention(case: Capture) -> Attend:
+    _require_plain(case)
+    function = importlib.import_module("sageattention").sageattn
+    return partial(
+        function, case.q, case.k, case.v, is_causal=case.is_causal, sm_scale=case.sm_scale
+    )
+
+
+def _comfy_kitchen(case: Capture) -> Attend:
+    if case.is_causal:
+        raise NotImplementedError("no causal mode")
+    function = importlib.import_module("comfy_kitchen").int8_attention
+    return partial(function, case.q, case.k, case.v, scale=case.sm_scale, attn_mask=case.attn_mask)
+
+
+def _require_plain(case: Capture) -> None:
+    """Refuse what a peer would compute as another problem, without a word."""
+    if case.attn_mask is not None:
+        raise NotImplementedError("takes no mask")
+    if case.is_causal and case.q.shape[2] != case.k.shape[2]:
+        raise NotImplementedError("no top-left causal mode")

@@ -1,0 +1,53 @@
+"""A run's results, as text and as a JSON file."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from ..files import replacing
+from .settings import Row
+from .suites import SUITES
+
+FORMAT = "sageattn256-bench"
+VERSION = 1
+
+
+@dataclass
+class Results:
+    machine: dict[str, str]
+    suites: dict[str, list[Row]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # why a suite stopped early
+
+    def heading(self) -> str:
+        return ", ".join(f"{name} {value}" for name, value in self.machine.items())
+
+    def report(self, suite: str) -> str:
+        parts = [f"## {suite}"]
+        if rows := self.suites[suite]:
+            parts.append(SUITES[suite].report(rows))
+        if suite in self.failures:
+            parts.append(f"This suite stopped early. {self.failures[suite]}")
+        return "\n\n".join(parts)
+
+    def save(self, path: Path) -> None:
+        text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        with replacing(path) as draft:
+            draft.write_text(text + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        """Raises ValueError if the file holds something else."""
+        try:
+            stored = json.loads(path.read_bytes())
+            if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+                raise ValueError(f"it lacks format={FORMAT!r}")
+            if stored["version"] != VERSION:
+                raise ValueError(f"its version is {stored['version']!r}, not {VERSION}")
+            results = cls(stored["machine"], stored["suites"], stored["failures"])
+            results.heading()
+            for suite in results.suites:  # reporting reads every field
+                results.report(suite)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            cause = f"unknown or missing entry {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot read {path} as benchmark results: {cause}") from None
+        return results

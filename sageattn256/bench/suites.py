@@ -1,0 +1,46 @@
+"""The table of suites."""
+
+import importlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+
+from . import masks, overhead, reports, routing, speed, split
+from .settings import Row, Settings
+from .shapes import GRID, MODELS
+
+EVERY_FLAG = ("shape", "replay", "backend")
+
+
+@dataclass(frozen=True)
+class Suite:
+    measure: Callable[[Settings], Iterable[Row]]
+    report: Callable[[list[Row]], str]
+    flags: tuple[str, ...] = EVERY_FLAG  # those that it honours
+    plotted: bool = True
+
+
+def _imported_on_use(name: str) -> Suite:
+    """A suite that needs Triton or diffusers, and chooses its own sizes."""
+    module = partial(importlib.import_module, f".{name}", __package__)
+    return Suite(
+        lambda settings: module().measure(settings.device),
+        lambda rows: module().report(rows),
+        flags=(),
+        plotted=False,
+    )
+
+
+# In the order that they run. The profiler slows the launches that follow it, so `split` is last.
+SUITES = {
+    "shapes": Suite(partial(speed.against_peers, MODELS), reports.by_case),
+    "grid": Suite(partial(speed.against_peers, GRID), reports.by_case),
+    "masks": Suite(masks.measure, masks.report, flags=("shape", "backend")),
+    "router": Suite(routing.measure, routing.report, flags=("shape", "replay")),
+    "overhead": Suite(overhead.measure, overhead.report, ("shape", "backend"), plotted=False),
+    "backends": Suite(speed.each_backend, reports.by_contender),
+    "precisions": Suite(speed.each_precision, reports.by_contender),
+    "decode": _imported_on_use("decode"),
+    "models": _imported_on_use("models"),
+    "split": Suite(split.measure, split.report, plotted=False),
+}

@@ -1,0 +1,51 @@
+"""Picks the command, and turns what a user can mend into a message."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ..errors import SetupError
+from .options import CommandError
+
+COMMANDS = {
+    "demo": "Sample from a diffusion model with exact and with quantized attention.",
+    "bench": "Measure speed and error beside torch and the peers that are installed.",
+    "compile": "Build the CUDA kernels into the cache. Needs no GPU.",
+    "doctor": "Check the installation, and test every backend on this machine.",
+    "tune": "Find the fastest precision that is accurate enough for each layer of a model.",
+}
+EXTRA_OF_MODULE = {"diffusers": "demo", "PIL": "demo", "matplotlib": "plot"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    try:
+        args = _parser(argv).parse_args(argv)
+        return args.run(args)
+    except (CommandError, SetupError, OSError) as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if not (extra := EXTRA_OF_MODULE.get(error.name or "")):
+            raise
+        message = f'this needs {error.name}. In the sageattn256 checkout: pip install ".[{extra}]"'
+    except KeyboardInterrupt:
+        return 130
+    print(f"error: {message}", file=sys.stderr)
+    return 1
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m sageattn256",
+        description="Quantized attention for diffusion models, up to head_dim 256.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        # Only the chosen command is imported, so `doctor` runs without what the others need.
+        if name in argv[:1]:
+            module = importlib.import_module(f".{name}", __package__)
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from sageattn256.accuracy import exact_attention
+from sageattn256.bench import masks, timing
+from sageattn256.bench.compare import operations, sampled_error
+from sageattn256.bench.overhead import extra_bytes
+from sageattn256.bench.shapes import Shape
+from sageattn256.bench.split import Kernel, divide, report
+from sageattn256.bench.table import render
+from sageattn256.capture import Capture
+
+CPU = torch.device("cpu")
+
+
+def test_rounds_rotate_and_the_median_ignores_one_slow_round(monkeypatch):
+    now, order = [0.0], []
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+
+    def taking(name, seconds):
+        def call():
+            order.append(name)
+            now[0] += 100 if len(order) == 8 else seconds
+
+        return call
+
+    times = timing.interleaved({n: taking(n, s) for s, n in enumerate("abc", 1)}, CPU, rounds=3)
+    assert "".join(order) == "aabbcc" + "abc" + "bca" + "cab"
+    assert times == {"a": 1000, "b": 2000, "c": 3000}
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(5, 5), (3, 7), (7, 3)])
+def test_causal_operations_count_the_pairs_that_attend(queries, keys):
+    case = Shape(2, 3, queries, 64, keys=keys, causal=True).inputs(CPU)
+    assert operations(case) == 4 * 2 * 3 * 64 * torch.ones(queries, keys).tril().sum()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("mask", [None, "bool", "additive"])
+def test_sampled_error_sees_the_same_problem_as_the_whole(causal, mask):
+    q, k, v = torch.randn(2, 4, 300, 8), torch.randn(2, 2, 200, 8), torch.randn(2, 2, 200, 8)
+    mask = {"bool": torch.rand(2, 1, 1, 200) < 0.7, "additive": torch.randn(4, 300, 200)}.get(mask)
+    options = {"attn_mask": mask, "is_causal": causal, "sm_scale": 0.3}
+    out, case = exact_attention(q, k, v, **options), Capture(q, k, v, **options)
+    assert sampled_error(out * 1.25, case) == pytest.approx(0.25)
+    out[-1, -1, -1] += 1
+    assert sampled_error(out, case) > 1e-3
+
+
+def test_the_masks_are_those_of_the_models():
+    def meta(shape):
+        return Capture(*torch.empty(3, 1, 1, shape.tokens, 0))
+
+    assert masks.key_padding(meta(masks.QWEN_IMAGE)).attn_mask.sum() == 400 + 4096
+    mask = masks.two_segments(meta(Shape(1, 1, 1843, 64))).attn_mask[0, 0]
+    assert mask[:189, :189].all() and mask[189:, 189:].all()
+    assert mask.sum() == 189**2 + (1843 - 189) ** 2
+
+
+def test_overlapping_kernels_are_divided_without_counting_time_twice():
+    one_call = [
+        (-5, 10, "statistics"),  # starts while the call before it still runs
+        (8, 30, "void quantize_kv<256>(Params)"),
+        (20, 90, "hopper_attention"),
+        (85, 100, "merge_splits"),
+        (40, 41, "Memset"),
+    ]
+    kernels = [Kernel(a + t, b + t, name) for t in (200, 0, 100) for a, b, name in one_call]
+    assert divide(kernels) == {"pre_pass_us": 30, "attention_us": 70}
+    assert "30.0%" in report([{"case": "", **divide(kernels)}])
+    assert "saw no kernels" in report([{"case": "", **divide([])}])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_extra_memory_is_the_peak_less_the_output(device):
+    def attend():
+        scratch = torch.empty(4096, dtype=torch.uint8, device=device)
+        return scratch[:1024].clone()
+
+    assert extra_bytes(attend, torch.device(device)) == 4096
+
+
+def test_a_cell_cannot_break_its_table():
+    assert render(["a", "b"], [["x|y\nz", None]]).splitlines() == [
+        r"| a      | b |",
+        r"| ------ | - |",
+        r"| x\|y z |   |",
+    ]
