@@ -1,6 +1,5 @@
 """Checks of a call's tensors, and their description for a backend."""
 
-import math
 from itertools import pairwise
 
 import torch
@@ -15,6 +14,7 @@ MAX_HEAD_DIM = HEAD_DIMS[-1]
 # Element offsets are 64-bit, but tokens and thread blocks are counted in 32 bits.
 MAX_TOKENS = 1 << 30
 MAX_BLOCKS = 1 << 29  # of 32 tokens, over all batch entries and heads
+MAX_SCALE = 1e38  # times log2(e), it is still a float32
 
 PACKED = "packed"  # the layout (tokens, heads, head_dim) of sageattn_varlen
 
@@ -124,8 +124,8 @@ def describe(
     out = torch.empty_strided(q.shape, output_strides(q, layout), dtype=q.dtype, device="meta")
     q, k, v, out = (as_hnd(x, layout) for x in (q, k, v, out))
     check_tensors(q, k, v, mask)
-    if sm_scale is not None and not math.isfinite(sm_scale):
-        raise ValueError(f"sm_scale must be finite, got {sm_scale!r}")
+    if sm_scale is not None and not abs(sm_scale) <= MAX_SCALE:
+        raise ValueError(f"sm_scale must lie within +-{MAX_SCALE}, got {sm_scale!r}")
     batch, queries, keys = sequences or (q.shape[0], q.shape[2], k.shape[2])
     if _too_large(batch, q.shape[1], max(queries, keys)):
         raise UnsupportedError(

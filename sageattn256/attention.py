@@ -1,10 +1,12 @@
 """The functions that always compute quantized attention."""
 
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import operator
 from .arguments import PACKED
@@ -45,6 +47,8 @@ def sageattn(
     """
     if tensor_layout != "HND" and tensor_layout != "NHD":
         raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
+    if sm_scale is not None and type(sm_scale) is not float:
+        sm_scale = _as_scale(sm_scale)
     how = (tensor_layout, bool(is_causal), sm_scale, bool(return_lse))
     options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
     out, lse = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, None, None, 0, 0, *how, *options)
@@ -84,32 +88,60 @@ def sageattn_varlen(
             "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
             f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
         )
-    longest = [int(n) if isinstance(n, Tensor) else n for n in (max_seqlen_q, max_seqlen_k)]
+    longest = _as_length("max_seqlen_q", max_seqlen_q), _as_length("max_seqlen_k", max_seqlen_k)
     sequences = (cu_seqlens_q, cu_seqlens_k, *longest)
-    how = (PACKED, bool(is_causal), sm_scale, False)
+    how = (PACKED, bool(is_causal), None if sm_scale is None else _as_scale(sm_scale), False)
     options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
     out, _ = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, *sequences, *how, *options)
     return out
 
 
+def _as_scale(value: Any) -> float:
+    # Prepared calls are looked up by the scale, and a tensor would match whatever it now holds.
+    if isinstance(value, Tensor) and value.numel() == 1:
+        _refuse_gradient("sm_scale", value)
+    elif not isinstance(value, (Real, torch.SymFloat)):
+        raise TypeError(f"sm_scale must be a number, got {value!r}")
+    return float(value)
+
+
+def _as_length(name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    length = value.tolist() if isinstance(value, Tensor) else value
+    if not isinstance(length, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(length)
+
+
+def _refuse_gradient(name: str, x: Tensor) -> None:
+    backward = x.requires_grad and torch.is_grad_enabled()
+    if backward or forward_ad.unpack_dual(x).tangent is not None:
+        raise UnsupportedError(
+            f"{name} requires a gradient, which sageattn cannot give; call it under "
+            "torch.no_grad(), or use sageattn256.scaled_dot_product_attention",
+            "gradients required",
+        )
+
+
 def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
     """The operator for whatever traces the call; else its body, which saves the dispatch."""
-    plain = True
+    plain, forward_mode = True, forward_ad._current_level >= 0
     for name, x in (("q", q), ("k", k), ("v", v), ("attn_mask", q if mask is None else mask)):
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {x!r}")
             plain = False
-        if x.requires_grad and torch.is_grad_enabled():
-            raise UnsupportedError(
-                f"{name} requires a gradient, and sageattn has no backward pass; call it under "
-                "torch.no_grad(), or use sageattn256.scaled_dot_product_attention",
-                "gradients required",
-            )
+        if x.requires_grad or forward_mode:
+            _refuse_gradient(name, x)
     if torch.compiler.is_compiling() or not plain or q.is_meta or _is_recorded():
         return operator.attention
     return operator.run
 
 
 def _is_recorded() -> bool:
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )

@@ -35,6 +35,7 @@ def run(
     """Attend over real tensors. A call like an earlier one skips every check."""
     sequences = None
     if query_starts is not None and key_starts is not None:
+        arguments.check_ranks(q, k, v, layout)
         sequences = (len(query_starts) - 1, max_queries, max_keys)
         query_starts = _checked_starts("q", query_starts, q, max_queries)
         key_starts = _checked_starts("k", key_starts, k, max_keys)

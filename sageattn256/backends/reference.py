@@ -5,7 +5,7 @@ axis after the KV heads, for the query heads that share one.
 """
 
 import math
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -143,16 +143,19 @@ def _over_its_mean(spread: Tensor) -> Tensor:
     return spread / (spread / spread.shape[-1]).sum(-1, keepdim=True)
 
 
-@cache
-def _hadamard() -> list[list[float]]:
-    return [[(-1) ** (i & j).bit_count() / 32**0.5 for j in range(32)] for i in range(32)]
+def _hadamard(like: Tensor) -> Tensor:
+    """Built on the device, since a CUDA graph cannot capture a copy from the host."""
+    h = like.new_full((1, 1), 1 / 32**0.5)
+    while len(h) < 32:
+        h = torch.cat([torch.cat([h, h], 1), torch.cat([h, -h], 1)])
+    return h
 
 
 def rotate(x: Tensor) -> Tensor:
     """Mix channels in blocks of 32: eight from each quarter of the padded head."""
     x = pad(x, (0, recipe.padded_head_dim(x.shape[-1]) - x.shape[-1]))
     blocks = x.unflatten(-1, (4, -1, 8)).transpose(-3, -2).flatten(-2)
-    return (blocks @ x.new_tensor(_hadamard())).flatten(-2)
+    return (blocks @ _hadamard(x)).flatten(-2)
 
 
 def round_to(x: Tensor, dtype: str) -> Tensor:
