@@ -74,8 +74,17 @@ def load(path: str | os.PathLike[str]) -> Capture:
         if not q.ndim == k.ndim == v.ndim == 4:
             shapes = [tuple(tensor.shape) for tensor in (q, k, v)]
             raise ValueError(f"q, k and v must have four dimensions, got {shapes}")
-        is_causal = json.loads(metadata.get("is_causal", "false"))
-        sm_scale = json.loads(metadata.get("sm_scale", "null"))
+        is_causal, sm_scale = _options(metadata)
     except (SafetensorError, ValueError) as error:
         raise ValueError(f"cannot read {path} as a capture: {error}") from None
     return Capture(q, k, v, mask, is_causal, sm_scale, metadata.get("layer", ""))
+
+
+def _options(metadata: dict[str, str]) -> tuple[bool, float | None]:
+    is_causal, sm_scale = metadata.get("is_causal", "false"), metadata.get("sm_scale", "null")
+    if is_causal not in ("true", "false"):
+        raise ValueError(f"is_causal must be true or false, got {is_causal!r}")
+    try:
+        return is_causal == "true", None if sm_scale == "null" else float(sm_scale)
+    except ValueError:
+        raise ValueError(f"sm_scale must be a number or null, got {sm_scale!r}") from None

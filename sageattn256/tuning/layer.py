@@ -1,0 +1,56 @@
+"""What was measured for one layer, and the rule that picks its precision."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from ..profile import EXACT
+from ..recipe import Precision
+
+# A choice may use this share of the budget: on DDPM, a layer's largest error differs by up to
+# half from one seed to another.
+BUDGET_SHARE = 2 / 3
+# Times this close are a tie, which the more accurate choice wins.
+TIE = 1.02
+# The reference backend's times say nothing of a GPU's. Every GPU has these two, fastest first.
+PORTABLE = (Precision("int8", "int8", "fp32"), Precision("int8", "fp16", "fp32"))
+
+
+@dataclass
+class Layer:
+    """`errors` holds each precision's largest; `total_ms`, its time over the whole generation."""
+
+    errors: dict[Precision, float] = field(default_factory=dict)
+    total_ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    calls: float = 0.0
+    backend: str = ""
+    unsupported: str = ""
+
+    def add(
+        self, backend: str, errors: dict[Precision, float], ms: dict[str, float], calls: float
+    ) -> None:
+        """Take in one measurement, which stands for this many calls."""
+        self.backend = backend
+        self.calls += calls
+        for precision, error in errors.items():
+            self.errors[precision] = max(error, self.errors.get(precision, 0.0))
+        for name, time in ms.items():
+            self.total_ms[name] += time * calls
+
+    def ms(self, choice: Precision | None) -> float:
+        """The mean time of a call."""
+        return self.total_ms[str(choice or EXACT)] / self.calls
+
+    def choose(self, max_error: float, always: bool) -> tuple[Precision | None, str]:
+        """The fastest precision that is accurate enough, or None and why."""
+        if not self.errors:
+            return None, self.unsupported or "not called in the second run"
+        accurate = [p for p, error in self.errors.items() if error <= BUDGET_SHARE * max_error]
+        if self.backend == "reference":
+            accurate = [p for p in PORTABLE if p in accurate][:1]
+        if not accurate:
+            return None, "over the budget"
+        fastest = min(map(self.ms, accurate))
+        if not always and self.ms(None) <= TIE * fastest:
+            return None, "exact is as fast"
+        tied = [p for p in accurate if self.ms(p) <= TIE * fastest]
+        return min(tied, key=self.errors.__getitem__), ""

@@ -1,0 +1,134 @@
+"""The second pass: each precision's error and time, measured while the generation runs."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import backends, sdpa
+from ..accuracy import exact_attention, relative_error
+from ..bench.timing import interleaved
+from ..capture import Capture
+from ..errors import UnsupportedError
+from ..profile import EXACT
+from ..recipe import Precision
+from ..router import Router
+from .layer import Layer
+from .survey import Kind, Sdpa, Site
+
+# float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
+CHECKED_ROWS = 512
+
+
+def spread(count: int, samples: int) -> set[int]:
+    """Up to `samples` evenly spaced indices below `count`, with the first and the last."""
+    return {round(i * (count - 1) / (samples - 1)) for i in range(samples)}
+
+
+class Measurer:
+    """An attention handler that measures the chosen calls and keeps only numbers.
+
+    It leaves every call to exact attention, so that no layer sees another layer's error.
+    """
+
+    def __init__(
+        self,
+        counts: Counter[Site],
+        samples: int,
+        backend: str | None,
+        capture: bool,
+        on_measured: Callable[[], object],
+    ) -> None:
+        self.layers = {name: Layer() for name, _ in counts}
+        self.worst: Capture | None = None
+        self._counts = counts
+        self._due = {site: spread(count, samples) for site, count in counts.items()}
+        self._seen: Counter[Site] = Counter()
+        self._backend = backend
+        # The patch's own path, so that what is measured is what will run.
+        self._router = Router(always=True, strict=True, backend=backend)
+        self._times: dict[Kind, dict[str, float]] = {}
+        self._worst_error = -1.0 if capture else math.inf
+        self._on_measured = on_measured
+
+    def __call__(self, name: str, *arguments: Any) -> None:
+        call = Sdpa(*arguments)
+        site = name, call.kind
+        due = self._due.get(site, set())
+        if self._seen[site] in due:
+            with torch.no_grad():
+                self._measure(name, call, self._counts[site] / len(due))
+            self._on_measured()
+        self._seen[site] += 1
+
+    def _measure(self, name: str, call: Sdpa, stands_for: float) -> None:
+        layer = self.layers[name]
+        backend, default = backends.select(call.query.device, self._backend)
+        others = [p for p in backends.precisions(backend, call.query.device) if p != default]
+        try:
+            errors = self._errors(call, [default, *others])
+        except UnsupportedError as error:
+            layer.unsupported = error.reason
+            return
+        # Layers of one kind share a timing, so that noise cannot give them different winners.
+        if call.kind not in self._times:
+            self._times[call.kind] = self._time(call, list(errors))
+        layer.add(backend, errors, self._times[call.kind], stands_for)
+        if errors[default] > self._worst_error:
+            self._worst_error, self.worst = errors[default], None  # never two in memory
+            self.worst = _as_capture(call, name).copy("cpu")
+
+    def _errors(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[Precision, float]:
+        rows = _checked_rows(call.query.size(-2)).to(call.query.device)
+        outputs = {p: self._quantized(call, p)[..., rows, :] for p in precisions}
+        expected = _exact_rows(_as_capture(call), rows)
+        errors = {p: relative_error(x.reshape_as(expected), expected) for p, x in outputs.items()}
+        return {p: error if math.isfinite(error) else math.inf for p, error in errors.items()}
+
+    def _time(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[str, float]:
+        calls: dict[str, Callable[[], object]] = {
+            str(p): functools.partial(self._quantized, call, p) for p in precisions
+        }
+        calls[EXACT] = functools.partial(F.scaled_dot_product_attention, **call._asdict())
+        return interleaved(calls, call.query.device)
+
+    def _quantized(self, call: Sdpa, precision: Precision) -> Tensor:
+        return self._router.attend(*call, precision=precision)
+
+
+def _checked_rows(queries: int) -> Tensor:
+    """Random rather than evenly spaced, which could keep to one column of an image."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    return torch.randperm(queries, generator=generator, device="cpu")[:CHECKED_ROWS]
+
+
+def _as_capture(call: Sdpa, layer: str = "") -> Capture:
+    q, k, v, mask = sdpa.as_4d(*sdpa.autocast(call.query, call.key, call.value, call.attn_mask))
+    scale = None if call.scale is None else float(call.scale)
+    return Capture(q, k, v, mask, bool(call.is_causal), scale, layer)
+
+
+def _exact_rows(call: Capture, rows: Tensor) -> Tensor:
+    """A head at a time, since all of K and V in float64 would take gigabytes in a video model."""
+    mask = call.attn_mask
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    if call.is_causal:
+        mask = (torch.arange(call.k.size(2), device=rows.device) <= rows[:, None])[None, None]
+    elif mask is not None and mask.size(2) > 1:
+        mask = mask[:, :, rows]
+    kv_heads = call.k.size(1)
+    masks: Sequence[Tensor | None] = [None] * kv_heads
+    if mask is not None:
+        masks = mask.expand(-1, call.q.size(1), -1, -1).chunk(kv_heads, 1)
+    parts = (x.chunk(kv_heads, 1) for x in (call.q[:, :, rows], call.k, call.v))
+    outputs = [
+        exact_attention(q, k, v, sm_scale=call.sm_scale, attn_mask=mask)
+        for q, k, v, mask in zip(*parts, masks, strict=True)
+    ]
+    return torch.cat(outputs, 1)

@@ -1,0 +1,66 @@
+"""A profile together with the measurements behind it."""
+
+import os
+from dataclasses import dataclass, field
+
+from ..bench.table import render
+from ..capture import Capture
+from ..profile import EXACT, Profile
+from .layer import BUDGET_SHARE, Layer
+
+
+@dataclass(kw_only=True)
+class TunedProfile(Profile):
+    """What `tune` returns. `print` it for a table; `save` writes the profile alone."""
+
+    max_error: float
+    worst: Capture | None = field(repr=False)
+    _measured: dict[str, Layer] = field(repr=False)
+    _reasons: dict[str, str] = field(repr=False)
+
+    @property
+    def errors(self) -> dict[str, dict[str, float]]:
+        """The largest error that was seen, by layer and by the precision's name."""
+        return {
+            name: {str(precision): error for precision, error in layer.errors.items()}
+            for name, layer in self._measured.items()
+        }
+
+    def save_picture(self, path: str | os.PathLike[str]) -> None:
+        """Draw the error by layer and precision. The suffix picks the format; needs matplotlib."""
+        from .picture import draw
+
+        draw(self, self.errors, self.max_error, path)
+
+    def __str__(self) -> str:
+        headers = ["layer", "choice", "error", "ms", "exact ms", "why exact"]
+        table = render(headers, map(self._row, self.layers))
+        return f"{self.note}\n\n{table}\n\n{self._summary()}"
+
+    def _row(self, name: str) -> list[object]:
+        choice, layer, reason = self.layers[name], self._measured[name], self._reasons[name]
+        if not layer.errors:
+            return [name, EXACT, None, None, None, reason]
+        times = [f"{layer.ms(choice):.3f}", f"{layer.ms(None):.3f}"]
+        if choice is None:
+            least = min(layer.errors.values())
+            return [name, EXACT, None, *times, f"{reason} (least error {least:.2%})"]
+        return [name, choice, f"{layer.errors[choice]:.2%}", *times, None]
+
+    def _summary(self) -> str:
+        quantized = sum(choice is not None for choice in self.layers.values())
+        lines = [
+            f"{quantized} of {len(self.layers)} layers are quantized. A choice may measure up to"
+            f" {BUDGET_SHARE * self.max_error:.2%}, which leaves room for other inputs."
+        ]
+        timed = [(x, self.layers[name]) for name, x in self._measured.items() if x.errors]
+        if any(layer.backend == "reference" for layer, _ in timed):
+            lines.append(
+                "The reference backend has a GPU's errors but none of its speed. With always=True"
+                " (--always), the choices are made by error alone and hold for a GPU."
+            )
+        elif timed:
+            tuned = sum(layer.ms(choice) * layer.calls for layer, choice in timed)
+            exact = sum(layer.ms(None) * layer.calls for layer, _ in timed)
+            lines.append(f"Attention in this generation: {tuned:.1f} ms, {exact:.1f} ms if exact.")
+        return "\n".join(lines)

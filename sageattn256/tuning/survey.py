@@ -1,0 +1,80 @@
+"""The first pass: which attention calls a generation makes, and in what order."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..integrations.diffusers_hooks import denoisers, intercept
+from ..profile import Call
+
+
+class Sdpa(NamedTuple):
+    """The arguments of one call to torch's `scaled_dot_product_attention`."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None
+    dropout_p: float
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+
+    @property
+    def kind(self) -> "Kind":
+        tensors = (self.query, self.key, self.value, self.attn_mask)
+        shapes = tuple(None if x is None or x.is_nested else tuple(x.shape) for x in tensors)
+        return Kind(shapes, self.query.dtype, self.query.device, bool(self.is_causal))
+
+
+class Kind(NamedTuple):
+    """What decides how long a call takes."""
+
+    shapes: tuple[tuple[int, ...] | None, ...]
+    dtype: torch.dtype
+    device: torch.device
+    is_causal: bool
+
+
+# A layer may make calls of several kinds, such as one for text and one for an image prompt.
+Site = tuple[str, Kind]
+
+
+@dataclass
+class Survey:
+    counts: Counter[Site] = field(default_factory=Counter)
+    # Each denoiser's longest forward pass: a cache makes some of them skip layers.
+    forwards: dict[str, tuple[Call, ...]] = field(default_factory=dict)
+
+
+def survey(
+    pipe: Any, run: Callable[[], object], backend: str | None, on_call: Callable[[], object]
+) -> Survey:
+    found = Survey()
+    current: dict[str, list[Call]] = {name: [] for name in denoisers(pipe)}
+
+    def end_forward(name: str) -> None:
+        if len(current[name]) > len(found.forwards.get(name, ())):
+            found.forwards[name] = tuple(current[name])
+        current[name].clear()
+
+    def note(layer: str, *arguments: Any) -> None:
+        call = Sdpa(*arguments)
+        backends.select(call.query.device, backend)  # raises now, not after a whole generation
+        found.counts[layer, call.kind] += 1
+        heads = call.query.size(-3) if call.query.ndim > 2 else 1
+        current[layer.partition(".")[0]].append(Call(layer, heads, call.query.size(-1)))
+        on_call()
+
+    with intercept(pipe, note), ExitStack() as hooks:
+        for name, denoiser in denoisers(pipe).items():
+            hook = denoiser.register_forward_hook(lambda *_, name=name: end_forward(name))
+            hooks.callback(hook.remove)
+        run()
+    return found

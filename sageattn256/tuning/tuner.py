@@ -1,0 +1,92 @@
+"""`tune`: survey a generation, measure it, and choose a precision for each layer."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..integrations.diffusers_hooks import denoisers, intercept
+from ..profile import Denoiser
+from ..recipe import check_options
+from .measure import Measurer
+from .result import TunedProfile
+from .survey import survey
+
+DEFAULT_MAX_ERROR = 0.03
+DEFAULT_SAMPLES = 5
+
+
+def tune(
+    pipe: Any,
+    run: Callable[[], object],
+    max_error: float = DEFAULT_MAX_ERROR,
+    *,
+    always: bool = False,
+    backend: str | None = None,
+    samples: int = DEFAULT_SAMPLES,
+    capture: bool = False,
+    progress: bool = True,
+) -> TunedProfile:
+    """Find the fastest precision within `max_error` for each attention layer of `pipe`.
+
+    Args:
+        pipe: a diffusers pipeline, or a bare module.
+        run: generates something with `pipe`, and takes no arguments. It is called twice: to learn
+            how long a generation is, and to measure it. Both runs use exact attention.
+        max_error: the budget for a layer's relative L2 error; 0.03 is 3%.
+        always: prefer a precision within the budget even where exact attention is faster.
+        backend: as in `sageattn`.
+        samples: how many of each layer's calls to measure, spread from its first to its last.
+        capture: keep, as the result's `worst`, the call that the default precision serves worst.
+        progress: show progress bars.
+    """
+    _check(run, max_error, samples, always=always, capture=capture, progress=progress)
+    check_options(backend=backend)
+    models = denoisers(pipe)
+
+    # A compiled graph would swallow the calls that are to be measured.
+    with torch.compiler.set_stance("force_eager"):
+        with tqdm(desc="Run 1 of 2: counting", unit=" calls", disable=not progress) as bar:
+            found = survey(pipe, run, backend, bar.update)
+        if not found.counts:
+            raise ValueError(
+                f"run() made no call to torch's scaled_dot_product_attention in {list(models)}."
+                " It must generate with the same pipe, on diffusers' native attention backend"
+            )
+        total = sum(min(count, samples) for count in found.counts.values())
+        with tqdm(
+            desc="Run 2 of 2: measuring", total=total, unit=" calls", disable=not progress
+        ) as bar:
+            measurer = Measurer(found.counts, samples, backend, capture, bar.update)
+            with intercept(pipe, measurer):
+                run()
+
+    choices = {name: layer.choose(max_error, always) for name, layer in measurer.layers.items()}
+    devices = sorted({_device_name(kind.device) for _, kind in found.counts})
+    return TunedProfile(
+        {name: precision for name, (precision, _) in choices.items()},
+        {name: Denoiser.describe(models[name], calls) for name, calls in found.forwards.items()},
+        f"Tuned on {' and '.join(devices)} for an error of at most {100 * max_error:g}% a layer.",
+        max_error=max_error,
+        worst=measurer.worst,
+        _measured=measurer.layers,
+        _reasons={name: reason for name, (_, reason) in choices.items()},
+    )
+
+
+def _check(run: object, max_error: float, samples: int, **flags: bool) -> None:
+    if not callable(run):
+        raise TypeError(f"run must be a function, as in lambda: pipe(prompt); got {run!r:.60}")
+    if not isinstance(max_error, numbers.Real) or not 0 < max_error < 1:
+        raise ValueError(f"max_error must be a fraction, such as 0.02 for 2%; got {max_error!r}")
+    if not isinstance(samples, int) or samples < 3:
+        raise ValueError(f"samples must be 3 or more (early, middle and late), got {samples!r}")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
+
+
+def _device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
