@@ -1,0 +1,250 @@
+"""The Triton kernels: plan the shares, attend over each share, merge the pieces.
+
+A *share* is a run of tiles that one program walks for one KV head. Where it overlaps a request it
+leaves a *piece*: a normalised output and its log-sum-exp (base 2), in slot `share + request`.
+Both numbers only grow along the run, so slots are unique and a request's slots are consecutive.
+
+Sizes are not specialised on: a new batch, page size or query length compiles nothing.
+"""
+
+# mypy: ignore-errors
+# Triton reads annotations as kernel types, so only the constexpr arguments have any.
+
+import triton
+import triton.language as tl
+
+# The running maximum starts finite, so that a row that sees no key computes no inf - inf.
+LOWEST = tl.constexpr(-3.0e38)
+# A run of this many tokens (the smallest page) has one page number. Addresses are worked out once
+# a run, on scalars: doing it for each token made the loop half as long again.
+RUN = tl.constexpr(16)
+
+
+# Triton has wrappers of these two instructions, but those of release 3.4 do not compile.
+@triton.jit
+def wait_for_previous_kernel():
+    tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def let_next_kernel_start():
+    tl.inline_asm_elementwise(
+        "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def tiles_of(length, TILE: tl.constexpr):
+    """An empty request takes one tile too, so that every request has a piece."""
+    return (tl.maximum(length, 1) - 1) // TILE + 1
+
+
+@triton.jit
+def load_tiles(lengths, requests, batch, TILE: tl.constexpr):
+    tiles = tiles_of(tl.load(lengths + requests, mask=requests < batch, other=0), TILE)
+    return tl.where(requests < batch, tiles, 0).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["lengths", "batch"])
+def plan_kernel(lengths, share_map, request_map, batch, TILE: tl.constexpr, BLOCK: tl.constexpr):
+    """One program a share. `reference.fill_plan` is the same in torch."""
+    share = tl.program_id(0)
+    total = tl.zeros([], tl.int64)
+    for block in range(0, batch, BLOCK):
+        total += tl.sum(load_tiles(lengths, block + tl.arange(0, BLOCK), batch, TILE))
+    size = tl.cdiv(total, tl.num_programs(0))
+    begin = tl.minimum(share * size, total - 1)
+    count = tl.minimum(tl.maximum(total - share * size, 0), size)
+
+    passed = tl.zeros([], tl.int64)
+    for block in range(0, batch, BLOCK):
+        requests = block + tl.arange(0, BLOCK)
+        tiles = load_tiles(lengths, requests, batch, TILE)
+        ends = passed + tl.cumsum(tiles)
+        starts = ends - tiles
+        passed += tl.sum(tiles)
+
+        begins_here = (starts <= begin) & (begin < ends)
+        entry = share_map + 3 * share + tl.zeros_like(requests)
+        tl.store(entry, requests, mask=begins_here)
+        tl.store(entry + 1, begin - starts, mask=begins_here)
+        tl.store(entry + 2, count, mask=begins_here)
+
+        if share == 0:
+            entry = request_map + 3 * requests
+            tl.store(entry, tiles, mask=requests < batch)
+            tl.store(entry + 1, starts // size, mask=requests < batch)
+            tl.store(entry + 2, (ends - 1) // size - starts // size + 1, mask=requests < batch)
+
+
+@triton.jit
+def look_up_pages(table, request, tile, end, TILE: tl.constexpr):
+    """The page of each run of a tile, as a tuple of scalars; -1 from token `end` on."""
+    entries, stride, page_bits = table
+    pages = ()
+    for run in tl.static_range(TILE // RUN):
+        token = tile * TILE + run * RUN
+        entry = entries + request.to(tl.int64) * stride + (token >> page_bits)
+        pages += (tl.load(entry, mask=token < end, other=-1),)
+    return pages
+
+
+@triton.jit
+def present_tokens(pages, tile, end, page_count, TILE: tl.constexpr):
+    """Which of a tile's tokens lie before `end`, on a page that the cache has."""
+    tokens = tl.arange(0, TILE)
+    limits = tl.zeros([TILE], tl.int32)
+    for run in tl.static_range(TILE // RUN):
+        in_cache = (pages[run] >= 0) & (pages[run] < page_count)
+        limits = tl.where(tokens // RUN == run, tl.where(in_cache, end - tile * TILE, 0), limits)
+    return tokens < limits
+
+
+@triton.jit
+def load_tile(channels, strides, pages, page_bits, tile, present, TILE: tl.constexpr):
+    """Absent tokens read as zeros, whatever their slots hold."""
+    tokens = tl.arange(0, TILE)
+    starts = tl.zeros([TILE], tl.int64)
+    for run in tl.static_range(TILE // RUN):
+        slot = (tile * TILE + run * RUN) & ((1 << page_bits) - 1)
+        start = pages[run].to(tl.int64) * strides[0] + slot.to(tl.int64) * strides[1]
+        starts = tl.where(tokens // RUN == run, start, starts)
+    in_run = channels[None, :] + (tokens % RUN).to(tl.int64)[:, None] * strides[1]
+    return tl.load(in_run + starts[:, None], mask=present[:, None], other=0.0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "page_table", "lengths", "table_stride", "capacity", "page_count", "page_bits",
+        "q_len", "heads", "group", "splits",
+    ]
+)  # fmt: skip
+def attend_kernel(
+    q, k_cache, v_cache, page_table, lengths, share_map, request_map, piece_out, piece_lse,
+    q_strides, k_strides, v_strides, table_stride, capacity, page_count, page_bits,
+    q_len, heads, group, splits, scale_log2,
+    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """One program a (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
+    # Heads vary fastest: programs that start together then read the same pages together.
+    row_blocks = tl.cdiv(q_len * group, ROWS)
+    kv_heads = heads // group
+    share = tl.program_id(0) // (row_blocks * kv_heads)
+    kv_head = (tl.program_id(0) // row_blocks % kv_heads).to(tl.int64)
+    rows = tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS)
+    query = rows // group
+    head = kv_head * group + rows % group
+    real = query < q_len
+    channels = tl.arange(0, HEAD_DIM)
+    q_offsets = query.to(tl.int64) * q_strides[1] + head * q_strides[2]
+    q_rows = q + q_offsets[:, None] + channels[None, :]
+    k_channels = k_cache + kv_head * k_strides[2] + channels
+    v_channels = v_cache + kv_head * v_strides[2] + channels
+    table = (page_table, table_stride, page_bits)
+
+    if DEPENDENT:
+        wait_for_previous_kernel()
+        let_next_kernel_start()
+
+    if splits == 0:
+        request = tl.load(share_map + 3 * share)
+        tile = tl.load(share_map + 3 * share + 1)
+        count = tl.load(share_map + 3 * share + 2)
+        tiles = tl.load(request_map + 3 * request)
+        length = tl.load(lengths + request)
+    else:
+        request = share // splits
+        length = tl.load(lengths + request)
+        tiles = tiles_of(length, TILE)
+        size = tl.cdiv(tiles, splits)
+        tile = share % splits * size
+        count = tl.minimum(size, tiles - tile)
+
+    row_max = tl.full([ROWS], LOWEST, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+    pages = look_up_pages(table, request, tile, tl.minimum(length, capacity), TILE)
+
+    # One flat loop, with Q read anew for each tile: the loads then run ahead across the ends of
+    # requests, and a share of many short requests takes no longer than a share of one long one.
+    for step in range(count):
+        present = present_tokens(pages, tile, tl.minimum(length, capacity), page_count, TILE)
+        queries = tl.load(q_rows + request.to(tl.int64) * q_strides[0], real[:, None], other=0.0)
+        keys = load_tile(k_channels, k_strides, pages, page_bits, tile, present, TILE)
+        values = load_tile(v_channels, v_strides, pages, page_bits, tile, present, TILE)
+
+        tokens = tile * TILE + tl.arange(0, TILE)
+        visible = present[None, :] & (tokens[None, :] <= (length - q_len + query)[:, None])
+        scores = tl.where(visible, tl.dot(queries, tl.trans(keys)) * scale_log2, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        decay = tl.exp2(row_max - new_max)
+        weights = tl.exp2(scores - new_max[:, None]).to(values.dtype)
+        # Summing the rounded weights keeps an offset in V exact.
+        row_sum = row_sum * decay + tl.sum(weights.to(tl.float32), 1)
+        out = tl.dot(weights, values, out * decay[:, None])
+        row_max = new_max
+
+        request_ends = tile + 1 == tiles
+        share_ends = step + 1 == count
+        if request_ends | share_ends:
+            piece = ((share + request).to(tl.int64) * q_len + query) * heads + head
+            divisor = tl.where(row_sum == 0, 1.0, row_sum)
+            target = piece_out + piece[:, None] * HEAD_DIM + channels[None, :]
+            tl.store(target, out * (1 / divisor)[:, None], mask=real[:, None])
+            tl.store(piece_lse + piece, row_max + tl.log2(divisor), mask=real)
+            row_max = tl.full([ROWS], LOWEST, tl.float32)
+            row_sum = tl.zeros([ROWS], tl.float32)
+            out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
+
+        moves_on = request_ends & ~share_ends
+        request += moves_on.to(tl.int32)
+        tile = tl.where(request_ends, 0, tile + 1)
+        tiles = tl.load(request_map + 3 * request, mask=moves_on, other=tiles)
+        length = tl.load(lengths + request, mask=moves_on, other=length)
+        # A step early, so that the loads of K and V never wait for their page numbers.
+        pages = look_up_pages(table, request, tile, tl.minimum(length, capacity), TILE)
+
+
+@triton.jit(do_not_specialize=["lengths", "rows", "splits"])
+def merge_kernel(
+    piece_out, piece_lse, lengths, request_map, out, rows, splits,
+    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, PIECES: tl.constexpr, CHANNELS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+):  # fmt: skip
+    """One program an (output row, block of channels). A request has `rows` output rows."""
+    request = tl.program_id(0) // rows
+    row = tl.program_id(0) % rows
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+
+    # Safe before the wait: attend_kernel lets this kernel start only once its own inputs are ready.
+    tiles = tiles_of(tl.load(lengths + request), TILE)
+    if splits == 0:
+        covered = tl.load(request_map + 3 * request) >= tiles
+        first = tl.load(request_map + 3 * request + 1)
+        count = tl.load(request_map + 3 * request + 2)
+    else:
+        covered = tiles > 0
+        first = request * splits
+        count = tl.cdiv(tiles, tl.cdiv(tiles, splits))
+    if DEPENDENT:
+        wait_for_previous_kernel()
+
+    top = tl.full([], LOWEST, tl.float32)
+    total = tl.zeros([], tl.float32)
+    merged = tl.zeros([CHANNELS], tl.float32)
+    for block in range(0, count, PIECES):
+        index = block + tl.arange(0, PIECES)
+        piece = (first + request + index).to(tl.int64) * rows + row
+        lse = tl.load(piece_lse + piece, mask=index < count, other=float("-inf"))
+        source = piece_out + piece[:, None] * HEAD_DIM + channels[None, :]
+        parts = tl.load(source, mask=(index < count)[:, None], other=0.0)
+        new_top = tl.maximum(top, tl.max(lse))
+        decay = tl.exp2(top - new_top)
+        weights = tl.exp2(lse - new_top)
+        total = total * decay + tl.sum(weights)
+        merged = merged * decay + tl.sum(parts * weights[:, None], 0)
+        top = new_top
+
+    # A request that has outgrown its plan lost its last keys: make that plain to see.
+    merged = tl.where(covered, merged / total, float("nan"))
+    tl.store(out + tl.program_id(0).to(tl.int64) * HEAD_DIM + channels, merged)

@@ -1,0 +1,3 @@
+from decode_targets import target
+
+__all__ = ["target"]
