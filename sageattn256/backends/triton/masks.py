@@ -1,0 +1,87 @@
+"""Masks, and the keys that they leave live."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ... import recipe
+from .formats import INF
+from .layout import Sizes, Strided, first_tile, key_span, plain, program, query_span, rows_of
+
+_MASKED_BIAS = tl.constexpr(recipe.MASKED_BIAS)
+_ROWS = tl.constexpr(32)
+_SCAN = tl.constexpr(1024)
+
+
+class Live(NamedTuple):
+    """The keys that some query attends to, in workspace tiles."""
+
+    flags: Any
+    keys: Any  # the live keys' positions, in order
+    counts: Any  # one for each sequence and head
+    heads: int  # opaque; one serves all KV heads if the mask has no head axis
+
+
+@triton.jit
+def apply_mask(logits: tl.tensor, values: tl.tensor) -> tl.tensor:
+    if values.dtype.is_int():
+        logits = tl.where(values != 0, logits, -INF)
+    else:
+        bias = values.to(tl.float32)
+        logits = tl.where(bias == -INF, -INF, logits + bias)
+    return logits
+
+
+@triton.jit
+def live_offset(
+    live: Live, sizes: Sizes, entry: tl.tensor, kv_head: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
+    """Where a head begins in `live.flags` and `live.keys`."""
+    heads = plain(live.heads)
+    return first_tile(sizes, entry, key_span(sizes, entry), kv_head % heads, heads, TILE) * TILE
+
+
+@triton.jit
+def live_keys(mask: Strided, live: Live, sizes: Sizes, TILE: tl.constexpr) -> None:
+    """Flag one tile's live keys."""
+    entry, kv_head, tile = program(plain(live.heads), sizes.keys, TILE)
+    _, queries = query_span(sizes, entry)
+    _, keys = key_span(sizes, entry)
+    if tile * TILE >= keys:
+        return
+    causal = plain(sizes.causal) != 0
+    group = plain(sizes.heads) // plain(sizes.kv_heads)
+    key = tile * TILE + tl.arange(0, TILE)
+
+    # From the last query up, since that one sees the most. An axis that broadcasts is read once.
+    lowest = tl.where(causal, tile * TILE, 0)
+    bands = tl.where(mask.token == 0, 1, tl.cdiv(queries - lowest, _ROWS))
+    steps = bands * tl.where(mask.head == 0, 1, group)
+    unseen = (key < keys).to(tl.int32)
+    step = 0
+    while (step < steps) & (tl.max(unseen, 0) != 0):
+        query = queries - 1 - step % bands * _ROWS - tl.arange(0, _ROWS)
+        visible = (key < keys)[None, :] & (query[:, None] >= tl.where(causal, key, 0)[None, :])
+        rows = rows_of(mask, entry, kv_head * group + step // bands, query)
+        values = tl.load(rows + key.to(tl.int64)[None, :] * mask.channel, visible, other=0)
+        hidden = apply_mask(tl.zeros(values.shape, tl.float32), values) <= _MASKED_BIAS
+        unseen &= tl.min((hidden | ~visible).to(tl.int32), 0)
+        step += 1
+    flags = live.flags + live_offset(live, sizes, entry, kv_head, TILE)
+    tl.store(flags + key, ((key < keys) & (unseen == 0)).to(tl.int8))
+
+
+@triton.jit
+def rank_live_keys(live: Live, sizes: Sizes, TILE: tl.constexpr) -> None:
+    """List and count one head's live keys, so that a sample can be drawn from them alone."""
+    entry = tl.program_id(0) // plain(live.heads)
+    offset = live_offset(live, sizes, entry, tl.program_id(0), TILE)
+    _, keys = key_span(sizes, entry)
+    count = 0
+    for first in range(0, keys, _SCAN):
+        key = first + tl.arange(0, _SCAN)
+        flags = tl.load(live.flags + offset + key, key < keys, other=0).to(tl.int32)
+        tl.store(live.keys + offset + count + tl.cumsum(flags, 0) - 1, key, flags != 0)
+        count += tl.sum(flags, 0)
+    tl.store(live.counts + tl.program_id(0), count)

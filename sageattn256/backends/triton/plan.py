@@ -1,0 +1,164 @@
+"""A call's workspace and launches."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ... import recipe
+from ...problem import Problem, Tensors
+from ...recipe import Precision
+from . import statistics
+from .attention import attend
+from .formats import STORAGE
+from .layout import Sizes, Strided, opaque, sizes_of, strided, tiles_per_head
+from .masks import Live, live_keys, rank_live_keys
+from .quantize import Scales, quantize_keys, quantize_queries, quantize_values
+from .tiles import Tiles
+
+_QUANTIZED_PER_WARP = 2048  # elements of a key tile, which stays in registers until it has a scale
+
+
+class Step(NamedTuple):
+    """One launch. `options` has the kernel's constants and the compiler's settings."""
+
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+
+class Plan:
+    """Launches one problem. Each call has its own workspace, so streams and graphs can share it."""
+
+    def __init__(self, problem: Problem, precision: Precision, tiles: Tiles) -> None:
+        self.problem, self.precision, self.tiles = problem, precision, tiles
+        self.width = recipe.padded_head_dim(problem.head_dim)
+
+    def __call__(self, tensors: Tensors) -> None:
+        device = self.problem.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            for kernel, grid, arguments, options in self.steps(tensors):
+                kernel[grid](*arguments, **options)
+
+    def steps(self, tensors: Tensors) -> Iterator[Step]:
+        """The launches in order; attention is the last."""
+        problem, precision, tiles, width = self.problem, self.precision, self.tiles, self.width
+        sizes, head_dim = sizes_of(problem, tensors), problem.head_dim
+        q = self._tokens(strided(tensors.q, problem.q))
+        k = self._tokens(strided(tensors.k, problem.k))
+        v = self._tokens(strided(tensors.v, problem.v))
+
+        mask = live = None
+        if problem.mask is not None and tensors.mask is not None:
+            is_bool = problem.mask.dtype == torch.bool
+            mask = strided(
+                tensors.mask.view(torch.uint8) if is_bool else tensors.mask, problem.mask
+            )
+            live_heads = problem.kv_heads if mask.head else 1
+            live = self._live(live_heads)
+            yield from self._live_steps(mask, live, live_heads, sizes)
+
+        all_kv_heads = problem.batch * problem.kv_heads
+        table = self._empty(all_kv_heads, statistics.ROWS.value, width)
+        centre_all_values = int(precision.pv != "fp8")
+        options = {"TILE": tiles.keys if live else 0, "WIDTH": width, "num_warps": width // 16}
+        one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
+        for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
+            arguments = (*three, live, table, sizes, head_dim, role, centre_all_values)
+            grid = (all_kv_heads, 3 if one_dtype else 1)
+            yield Step(statistics.gather_statistics, grid, arguments, options)
+
+        q8, k8, v8, scales = self._workspace()
+        query_grid = (problem.batch * problem.heads * triton.cdiv(problem.queries, tiles.queries),)
+        yield Step(
+            quantize_queries,
+            query_grid,
+            (q, q8, scales._replace(value_sums=None), table, sizes, head_dim, problem.scale),
+            {"LIMIT": recipe.QK_LIMIT[precision.qk], "TILE": tiles.queries, "WIDTH": width},
+        )
+        key_grid = (all_kv_heads * triton.cdiv(problem.keys, tiles.keys),)
+        warps = max(4, tiles.keys * width // _QUANTIZED_PER_WARP)
+        for kernel, x, x8, own, limit in (
+            (quantize_keys, k, k8, scales._replace(value_sums=None), recipe.QK_LIMIT[precision.qk]),
+            (quantize_values, v, v8, scales, recipe.V_LIMIT[precision.pv]),
+        ):
+            options = {"LIMIT": limit, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
+            yield Step(kernel, key_grid, (x, x8, own, table, live, sizes, head_dim), options)
+
+        out = self._tokens(strided(tensors.out, problem.out))
+        lse = table if tensors.lse is None else tensors.lse  # any pointer, to spare a variant
+        flags = int(self._mask_varies()), int(tensors.lse is not None)
+        blocks = map(self._blocks, (q8, k8, v8))
+        yield Step(
+            attend,
+            query_grid,
+            (*blocks, scales, table, mask, out, lse, sizes, head_dim, *flags),
+            {
+                "ACCUMULATOR": precision.accum,
+                "P_LIMIT": recipe.P_LIMIT[precision.pv],
+                "OUT_LIMIT": torch.finfo(problem.out.dtype).max,
+                "QUERIES": tiles.queries,
+                "KEYS": tiles.keys,
+                "CHANNELS": tiles.channels,
+                "WIDTH": width,
+                "num_warps": tiles.warps,
+                "num_stages": tiles.stages,
+            },
+        )
+
+    def _tokens(self, x: Strided) -> Strided:
+        return x._replace(batch=0) if self.problem.packed else x
+
+    def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.problem.device)
+
+    def _live(self, heads: int) -> Live:
+        keys = heads * tiles_per_head(self.problem, self.problem.k, self.tiles.keys)
+        return Live(
+            flags=self._empty(keys, self.tiles.keys, dtype=torch.int8),
+            keys=self._empty(keys, self.tiles.keys, dtype=torch.int32),
+            counts=self._empty(self.problem.batch, heads, dtype=torch.int32),
+            heads=opaque(heads),
+        )
+
+    def _live_steps(self, mask: Strided, live: Live, heads: int, sizes: Sizes) -> Iterator[Step]:
+        all_heads, options = self.problem.batch * heads, {"TILE": self.tiles.keys}
+        grid = (all_heads * triton.cdiv(self.problem.keys, self.tiles.keys),)
+        yield Step(live_keys, grid, (mask, live, sizes), options)
+        yield Step(rank_live_keys, (all_heads,), (live, sizes), options)
+
+    def _workspace(self) -> tuple[Tensor, Tensor, Tensor, Scales]:
+        problem, tiles, width = self.problem, self.tiles, self.width
+        of_queries = problem.heads * tiles_per_head(problem, problem.q, tiles.queries)
+        of_keys = problem.kv_heads * tiles_per_head(problem, problem.k, tiles.keys)
+        qk, pv = STORAGE[self.precision.qk], STORAGE[self.precision.pv]
+        scales = Scales(
+            query=self._empty(of_queries, tiles.queries),
+            lse_shift=self._empty(of_queries, tiles.queries),
+            key=self._empty(of_keys, tiles.keys),
+            value=self._empty(of_keys, tiles.keys),
+            shared=self._empty(of_keys, 2),
+            value_sums=self._empty(of_keys, width, dtype=torch.int32) if pv == torch.int8 else None,
+        )
+        return (
+            self._empty(of_queries, tiles.queries, width, dtype=qk),
+            self._empty(of_keys, tiles.keys, width, dtype=qk),
+            self._empty(of_keys * width // tiles.channels, tiles.channels, tiles.keys, dtype=pv),
+            scales,
+        )
+
+    def _blocks(self, x: Tensor) -> Any:
+        return TensorDescriptor.from_tensor(x, [1, *x.shape[1:]]) if self.tiles.descriptors else x
+
+    def _mask_varies(self) -> bool:
+        """Whether the mask says more than which keys are live."""
+        problem, mask = self.problem, self.problem.mask
+        if mask is None:
+            return False
+        within_group = mask.strides[1] != 0 and problem.heads != problem.kv_heads
+        return mask.dtype != torch.bool or mask.strides[2] != 0 or within_group
