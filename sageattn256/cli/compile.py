@@ -1,0 +1,100 @@
+"""`compile`: builds kernel variants into the disk cache, on every core."""
+
+import argparse
+import multiprocessing
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from ..architectures import ARCHITECTURES, TARGETS
+from ..backends.cuda.variants import Variant, variants
+from ..runtime import cache, nvrtc
+from .options import CommandError, positive
+
+
+class Outcome(NamedTuple):
+    spilled_bytes: int = 0
+    error: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--arch",
+        action="extend",
+        nargs="+",
+        choices=[*TARGETS, "all"],
+        metavar="ARCH",
+        help="any of %(choices)s (default: those of this machine's GPUs)",
+    )
+    parser.add_argument(
+        "--default-only", action="store_true", help="only the variants of the default precision"
+    )
+    parser.add_argument(
+        "--match", default="", metavar="TEXT", help="only the variants with this in their name"
+    )
+    parser.add_argument(
+        "--fail-on-spills", action="store_true", help="if a default variant spills registers"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=positive,
+        default=os.cpu_count() or 1,
+        help="compilations at once (default: one a core)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    chosen = [
+        variant
+        for target in _targets(args.arch)
+        for variant in variants(target)
+        if args.match in str(variant) and (variant.default or not args.default_only)
+    ]
+    if not chosen:
+        raise CommandError(f"no variant has {args.match!r} in its name")
+    major, minor = nvrtc.version()
+    print(f"NVRTC {major}.{minor}, cache {cache.directory()}", flush=True)
+
+    start, failed = time.perf_counter(), 0
+    outcomes = tqdm(_build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)
+    for variant, (spilled, error) in zip(chosen, outcomes, strict=True):
+        bad = error is not None or (spilled > 0 and variant.default and args.fail_on_spills)
+        failed += bad
+        detail = f"\n{error}" if error else f": spills {spilled} bytes" if spilled else ""
+        tqdm.write(f"{'FAIL' if bad else 'ok  '} {variant}{detail}")
+    seconds = time.perf_counter() - start
+    print(f"Kernel variants: {len(chosen) - failed} built and {failed} failed in {seconds:.0f} s")
+    return 1 if failed else 0
+
+
+def _targets(asked: list[str] | None) -> list[str]:
+    if asked is None:
+        capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+        asked = [ARCHITECTURES[found].target for found in capabilities if found in ARCHITECTURES]
+    if not asked:
+        raise CommandError(
+            f"no GPU here has CUDA kernels of ours. Give --arch: {', '.join(TARGETS)} or all"
+        )
+    return [target for target in TARGETS if target in asked or "all" in asked]
+
+
+def _build_all(chosen: list[Variant], jobs: int) -> Iterator[Outcome]:
+    jobs = min(jobs, len(chosen))
+    if jobs == 1:
+        yield from map(_build, chosen)
+        return
+    # NVRTC serialises parts of its work among threads, and a forked process cannot use CUDA.
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(_build, chosen)
+
+
+def _build(variant: Variant) -> Outcome:
+    try:
+        return Outcome(variant.build().spilled_bytes)
+    except nvrtc.CompileError as error:
+        return Outcome(error=str(error))

@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
+from sageattn256.backends.cuda.variants import Variant, variants
+
+from sageattn256.runtime import nvrtc
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_several_processes_fill_the_cache(command, monkeypatch, cache):
+    monkeypatch.setattr("sageattn256.cli.compile.variants", lambda arch: variants(arch)[:1])
+    status, out, _ = command("compile --arch sm_80 sm_90a --jobs 2")
+    assert status == 0 and "2 built and 0 failed" in out
+    assert len([path for path in cache.rglob("*") if path.is_file()]) == 2
+
+
+def test_a_compile_error_is_shown_and_the_rest_is_still_built(command, monkeypatch):
+    first, *rest = variants("sm_80")
+
+    def build(variant):
+        if variant == first:
+            raise nvrtc.CompileError("expected a semicolon")
+        return SimpleNamespace(spilled_bytes=0)
+
+    monkeypatch.setattr(Variant, "build", build)
+    status, out, _ = command("compile --arch sm_80 --jobs 1")
+    assert status == 1 and f"FAIL {first}\nexpected a semicolon" in out
+    assert f"{len(rest)} built and 1 failed" in out
+
+
+def test_spills_fail_only_on_request_and_only_in_default_variants(command, monkeypatch):
+    monkeypatch.setattr(Variant, "build", lambda variant: SimpleNamespace(spilled_bytes=16))
+    defaults = sum(variant.default for variant in variants("sm_90a"))
+    status, out, _ = command("compile --arch sm_90a --jobs 1 --default-only")
+    assert status == 0 and out.count("spills 16 bytes") == defaults
+    status, out, _ = command("compile --arch sm_90a --jobs 1 --fail-on-spills")
+    assert status == 1 and out.count("FAIL") == defaults
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("", "Give --arch"), ("--arch sm_75", "'sm_75'"), ("--arch all --match zzz", "'zzz'")],
+)
+def test_bad_input_gets_a_message(command, monkeypatch, flags, message):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
+    status, _, err = command(f"compile {flags}")
+    assert status and message in err
