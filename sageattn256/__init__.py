@@ -1,6 +1,12 @@
 """Quantized attention for diffusion models, up to head_dim 256."""
 
 from .attention import sageattn, sageattn_varlen
+from .compat import (
+    sageattn_qk_int8_pv_fp8_cuda,
+    sageattn_qk_int8_pv_fp8_cuda_sm90,
+    sageattn_qk_int8_pv_fp16_cuda,
+    sageattn_qk_int8_pv_fp16_triton,
+)
 from .decode import decode_attention, plan_decode
 from .errors import SetupError, UnsupportedError
 from .integrations.diffusers import patch_diffusers
@@ -16,6 +22,10 @@ __all__ = [
     "patch_diffusers",
     "plan_decode",
     "sageattn",
+    "sageattn_qk_int8_pv_fp8_cuda",
+    "sageattn_qk_int8_pv_fp8_cuda_sm90",
+    "sageattn_qk_int8_pv_fp16_cuda",
+    "sageattn_qk_int8_pv_fp16_triton",
     "sageattn_varlen",
     "scaled_dot_product_attention",
     "tune",

@@ -25,6 +25,11 @@ def as_hnd(x: Tensor, layout: str) -> Tensor:
     return (x.unsqueeze(0) if layout == PACKED else x).transpose(1, 2)
 
 
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}")
+
+
 def check_ranks(q: Tensor, k: Tensor, v: Tensor, layout: str) -> None:
     rank = 3 if layout == PACKED else 4
     for name, x in (("q", q), ("k", k), ("v", v)):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import operator
-from .arguments import PACKED
+from .arguments import PACKED, check_choice
 from .errors import UnsupportedError
 
 
@@ -80,6 +80,7 @@ def sageattn_varlen(
     max_seqlen_k), by position within the sequence. `smooth_k` has no effect: K's mean is always
     taken out, which changes nothing but the rounding error.
     """
+    check_choice("smooth_k", smooth_k, (True, False))
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")
