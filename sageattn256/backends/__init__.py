@@ -42,7 +42,7 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
     from ..runtime import driver
 
     try:
-        driver.check_setup(architecture.target)
+        driver.check_setup()
     except SetupError as problem:
         return problem
     return None

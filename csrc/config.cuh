@@ -1,0 +1,41 @@
+// The variant being compiled. sageattn256/backends/cuda/variants.py defines the macros.
+#pragma once
+#include "types.cuh"
+
+constexpr int kDim = HEAD_DIM;  // padded
+constexpr int kCtaQ = CTA_Q, kCtaK = CTA_K, kWarpQ = WARP_Q, kStages = STAGES;
+
+// The pre-pass takes CTA_SIZE keys a block. They are the group that shares a scale.
+constexpr int kGroupKeys = CTA_SIZE;
+constexpr int kGroups = kCtaK / kGroupKeys;
+static_assert(kGroupKeys % 32 == 0 && kCtaK % kGroupKeys == 0, "a tile is whole groups of 32 keys");
+static_assert(kCtaK <= 128, "a longer tile could overflow an fp16 accumulator");
+
+using QType = Q_TYPE;  // also the output's
+using KType = K_TYPE;
+using VType = V_TYPE;
+using MaskType = MASK_TYPE;
+constexpr bool kHasMask = HAS_MASK;
+constexpr bool kMaskContiguous = MASK_CONTIGUOUS;  // along the keys
+constexpr bool kAligned = ALIGNED;                 // rows can be moved 16 bytes at a time
+
+constexpr Format kQkFormat = Format::QK_FORMAT;
+constexpr Accumulation kAccumulation = Accumulation::ACCUMULATION;
+// 8-bit integer V is stored plus 128. P times V is then never negative and below 2^24, and such
+// an integer's bits already are a float: itself times 2^-149. Merging it needs no conversion.
+constexpr bool kIntegerPv = Format::PV_FORMAT == Format::int8;
+constexpr Format kPvFormat = kIntegerPv ? Format::uint8 : Format::PV_FORMAT;
+constexpr float kVOffset = kIntegerPv ? 128 : 0;
+constexpr int kPvBytes = kPvFormat == Format::fp16 ? 2 : 1;
+constexpr bool kHalfProduct = kAccumulation != Accumulation::fp32;
+static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
+
+// sageattn256/recipe.py explains these.
+constexpr float kQkLimit = QK_LIMIT, kPLimit = P_LIMIT, kVLimit = V_LIMIT;
+constexpr float kPLimitLog2 = P_LIMIT_LOG2;
+constexpr int kSamples = SAMPLES;
+constexpr float kOutlierLog2 = OUTLIER_LOG2;
+constexpr float kQkSpreadFloor = QK_SPREAD_FLOOR, kVSpreadFloor = V_SPREAD_FLOOR;
+constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER_MIN;
+constexpr float kQkScaleFloor = QK_SCALE_FLOOR, kVScaleFloor = V_SCALE_FLOOR;
+constexpr float kMaskedBias = MASKED_BIAS;

@@ -1,0 +1,205 @@
+// Each channel's mean and spread, from a sample of tokens. A block takes Q, K or V of one KV head.
+#pragma once
+#include "params.cuh"
+#include "ptx/sync.cuh"
+#include "rows.cuh"
+
+namespace stats {
+
+constexpr int kThreads = 4 * kDim, kWarps = kThreads / 32;
+constexpr int kLanes = kDim / 8;  // a row
+constexpr int kRowsAtOnce = kThreads / kLanes, kRows = kSamples / kRowsAtOnce;
+static_assert(kThreads >= kSamples, "a thread picks each sample");
+
+enum class Centring { none, all, one_signed };
+
+struct Shared {
+  i64 offset[kSamples];  // of each sampled token
+  float size_log2[kSamples];
+  int live_before[kThreads], warp_total[kWarps];
+  alignas(16) float by_warp[kWarps][kDim];
+  alignas(16) float by_channel[kDim];
+};
+
+// Which of `count` tokens fills a slot. The jitter keeps it off the same few columns of an image.
+DEVICE i64 sampled_rank(int slot, i64 count) {
+  if (count <= kSamples) return slot;
+  return (slot * count + slot * 157 % kSamples * count / kSamples) / kSamples;
+}
+
+// This thread's sample among the live keys, and how many of those there are.
+DEVICE int sample_live_key(Shared& shared, const u32* live, int keys, int& count) {
+  const int words = ceil_div(keys, 32), share = ceil_div(words, kThreads), warp = threadIdx.x / 32;
+  int own = 0;
+  for (int i = threadIdx.x * share; i < min(words, (threadIdx.x + 1) * share); ++i) own += __popc(live[i]);
+  int through = own;
+  UNROLL for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, through, step);
+    if (lane_index() >= step) through += earlier;
+  }
+  if (lane_index() == 31) shared.warp_total[warp] = through;
+  __syncthreads();
+  const int total = lane_index() < kWarps ? shared.warp_total[lane_index()] : 0;
+  count = __reduce_add_sync(kWholeWarp, total);
+  shared.live_before[threadIdx.x] =
+      through - own + __reduce_add_sync(kWholeWarp, lane_index() < warp ? total : 0);
+  __syncthreads();
+  if (threadIdx.x >= min(count, kSamples)) return 0;
+
+  int rank = sampled_rank(threadIdx.x, count), owner = 0;
+  for (int step = kThreads / 2; step; step /= 2)
+    if (shared.live_before[owner + step] <= rank) owner += step;
+  rank -= shared.live_before[owner];
+  int word = owner * share;
+  while (rank >= __popc(live[word])) rank -= __popc(live[word++]);
+  u32 bits = live[word];
+  while (rank--) bits &= bits - 1;
+  return word * 32 + __ffs(bits) - 1;
+}
+
+// Combines all threads' eight channels, in a fixed order. Thread c < kDim gets channel c.
+template <class Op>
+DEVICE float across_rows(Shared& shared, float (&x)[8]) {
+  UNROLL for (int i = 0; i < 8; ++i) x[i] = across_lanes<Op, 32, kLanes>(x[i]);
+  __syncthreads();
+  if (lane_index() < kLanes) store_floats(&shared.by_warp[threadIdx.x / 32][lane_index() * 8], x);
+  __syncthreads();
+  if (threadIdx.x >= kDim) return 0;
+  float result = shared.by_warp[0][threadIdx.x];
+  UNROLL for (int warp = 1; warp < kWarps; ++warp) result = Op()(result, shared.by_warp[warp][threadIdx.x]);
+  return result;
+}
+
+DEVICE void publish(Shared& shared, float x) {
+  __syncthreads();
+  if (threadIdx.x < kDim) shared.by_channel[threadIdx.x] = x;
+  __syncthreads();
+}
+
+struct Channel {
+  float mean, spread, level;  // level: the mean of all channels' spreads, before their floor
+};
+
+// The statistics of channel threadIdx.x, over the first `samples` tokens in shared.offset.
+template <Centring kCentring, class T>
+DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int samples, float floor) {
+  if (samples == 0) return {0, 1, 1};
+  const int channel = threadIdx.x % kLanes * 8;
+  auto slot = [&](int row) { return row * kRowsAtOnce + threadIdx.x / kLanes; };
+  auto load = [&](int row) {
+    return load_octet(x + shared.offset[min(slot(row), samples - 1)], stride, channel, head_dim);
+  };
+
+  // Tokens that are not finite, or far larger than the typical one, are left out.
+  __syncthreads();
+  constexpr int kInFlight = kAligned ? 16 / sizeof(T) : 1;
+  ROLLED for (int first = 0; first < kRows; first += kInFlight) {
+    Octet<T> rows[kInFlight];
+    UNROLL for (int row = 0; row < kInFlight; ++row) rows[row] = load(first + row);
+    UNROLL for (int row = 0; row < kInFlight; ++row) {
+      float size = 0;
+      UNROLL for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(rows[row][i]));
+      size = ptx::log2(across_lanes<MaxNan, kLanes>(size));
+      if (channel == 0) shared.size_log2[slot(first + row)] = size;
+    }
+  }
+  __syncthreads();
+  float sum = 0, count = 0;
+  for (int i = lane_index(); i < samples; i += 32)
+    if (fabsf(shared.size_log2[i]) < infinity()) sum += shared.size_log2[i], ++count;
+  const float largest = across_lanes<Sum>(sum) / fmaxf(across_lanes<Sum>(count), 1) + kOutlierLog2;
+  count = 0;
+  for (int i = lane_index(); i < samples; i += 32) count += shared.size_log2[i] <= largest;
+  const float share = 1 / fmaxf(across_lanes<Sum>(count), 1);
+  auto each_kept_value = [&](auto visit) {
+    _Pragma("unroll 2") for (int row = 0; row < kRows; ++row) {
+      const Octet<T> values = load(row);
+      if (slot(row) < samples && shared.size_log2[slot(row)] <= largest)
+        UNROLL for (int i = 0; i < 8; ++i) visit(i, values[i]);
+    }
+  };
+
+  float mean = 0, means[8] = {};
+  if constexpr (kCentring != Centring::none) {
+    each_kept_value([&](int i, float value) { means[i] += value * share; });
+    mean = across_rows<Sum>(shared, means);
+    if constexpr (kCentring == Centring::one_signed) {  // floats are finest near zero
+      float crosses[8] = {};
+      publish(shared, mean);
+      load_floats(means, shared.by_channel + channel);
+      each_kept_value([&](int i, float value) {
+        if (means[i] > 0 ? value <= 0 : value >= 0) crosses[i] = 1;
+      });
+      if (across_rows<Max>(shared, crosses)) mean = 0;
+    }
+    publish(shared, mean / 2);
+    load_floats(means, shared.by_channel + channel);
+  }
+
+  // Halves and absolute values, since differences and squares can overflow.
+  float typical[8] = {}, peak[8] = {};
+  each_kept_value([&](int i, float value) {
+    const float deviation = fabsf(value * 0.5f - means[i]);
+    typical[i] += deviation * share;
+    peak[i] = fmaxf(peak[i], deviation);
+  });
+  const float mean_deviation = across_rows<Sum>(shared, typical);
+  const float spread = fmaxf(mean_deviation, across_rows<Max>(shared, peak) * 0.2f);
+  publish(shared, spread / head_dim);
+  float level = 0;
+  UNROLL for (int i = 0; i < kDim; i += 32) level += shared.by_channel[i + lane_index()];
+  level = across_lanes<Sum>(level);
+  if (!(level > kQkScaleFloor)) return {mean, 1, 1};
+  return {mean, fmaxf(spread, level * floor), level};
+}
+
+}  // namespace stats
+
+extern "C" __global__ void __launch_bounds__(stats::kThreads)
+statistics(const __grid_constant__ Params p) {
+  using namespace stats;
+  __shared__ Shared shared;
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.counter() = 0;
+
+  const int b = blockIdx.x / 3 / p.kv_heads, kv_head = blockIdx.x / 3 % p.kv_heads, c = threadIdx.x;
+  const Sequence sequence = p.sequence(b);
+  Channels& channels = p.channels(b, kv_head);
+
+  if (blockIdx.x % 3 == 0) {
+    const int sharing = p.heads / p.kv_heads;
+    const i64 count = i64(sharing) * sequence.queries;
+    const int samples = min(count, i64(kSamples));
+    if (c < samples) {
+      const i64 rank = sampled_rank(c, count);
+      shared.offset[c] = p.q_strides.of(b, kv_head * sharing + rank / sequence.queries,
+                                        sequence.query_start + rank % sequence.queries);
+    }
+    const Channel q = measure<Centring::none>(shared, p.q, p.q_strides.channel, p.head_dim, samples,
+                                              kQkSpreadFloor);
+    if (c < kDim) channels.q_root[c] = sqrtf(q.spread / q.level);
+    return;
+  }
+
+  int count = sequence.keys;
+  const int key = kHasMask ? sample_live_key(shared, p.live(b, kv_head), sequence.keys, count)
+                           : sampled_rank(c, count);
+  const int samples = min(count, kSamples), token = sequence.key_start + key;
+  if (blockIdx.x % 3 == 1) {
+    if (c < samples) shared.offset[c] = p.k_strides.of(b, kv_head, token);
+    const Channel k = measure<Centring::all>(shared, p.k, p.k_strides.channel, p.head_dim, samples,
+                                             kQkSpreadFloor);
+    if (c < kDim) channels.k_mean[c] = k.mean, channels.k_root[c] = sqrtf(k.spread / k.level);
+  } else {
+    constexpr Centring kCentring = kPvFormat == Format::fp8 ? Centring::one_signed : Centring::all;
+    if (c < samples) shared.offset[c] = p.v_strides.of(b, kv_head, token);
+    const Channel v = measure<kCentring>(shared, p.v, p.v_strides.channel, p.head_dim, samples,
+                                         kVSpreadFloor);
+    if (c >= kDim) return;
+    // The floor keeps the offset finite, and its rounding error below what V itself resolves.
+    const float spread = fmaxf(v.spread, fabsf(v.mean) * 0x1p-20f), factor = 1 / spread;
+    channels.v_mean[c] = v.mean, channels.v_spread[c] = spread;
+    channels.v_factor[c] = factor, channels.v_offset[c] = -v.mean * factor;
+  }
+}

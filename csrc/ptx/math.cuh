@@ -1,0 +1,63 @@
+// Arithmetic instructions, and reductions over a warp's lanes.
+#pragma once
+#include "types.cuh"
+
+namespace ptx {
+
+DEVICE float exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float log2(float x) {
+  float y;
+  asm("lg2.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Unlike fmaxf, this passes NaN on.
+DEVICE float max_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
+  u32 y;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(y) : "r"(a), "r"(b), "r"(c));
+  return y;
+}
+
+// Hides where a value came from, so that what follows from it is computed again here instead of
+// being held in registers.
+template <class T>
+DEVICE T opaque(T x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
+}  // namespace ptx
+
+struct Sum {
+  DEVICE float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+  DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+struct MaxNan {
+  DEVICE float operator()(float a, float b) const { return ptx::max_nan(a, b); }
+};
+
+// Combines the lanes whose indices differ in the bits from kFirst up to, but without, kEnd.
+template <class Op, int kEnd = 32, int kFirst = 1>
+DEVICE float across_lanes(float x) {
+  UNROLL for (int bit = kFirst; bit < kEnd; bit *= 2) x = Op()(x, __shfl_xor_sync(kWholeWarp, x, bit));
+  return x;
+}

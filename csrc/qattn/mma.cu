@@ -1,0 +1,157 @@
+// Attention on mma.sync, for every architecture from Ampere on. A block takes one item.
+#include "fused/prepass.cuh"
+#include "ptx/copy.cuh"
+#include "ptx/mma.cuh"
+#include "qattn/mask.cuh"
+#include "qattn/output.cuh"
+
+static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragments of 16 rows");
+constexpr int kFragments = kWarpQ / 16, kThreads = 32 * kCtaQ / kWarpQ;
+constexpr bool kQInRegisters = Q_IN_REGISTERS;
+
+#ifndef CHUNK
+#define CHUNK 16
+#endif
+#ifndef FENCE
+#define FENCE 1
+#endif
+struct Stage {
+  Tile tile;
+  TileScales scales;
+};
+
+// Q lies behind the stages. Where it moves on to registers, it borrows the last stage instead.
+constexpr int kQAt = (kStages - kQInRegisters) * sizeof(Stage);
+static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QImage) <= SHARED_BYTES,
+              "variants.py allots too little shared memory");
+
+template <class T>
+DEVICE void start_copy(T& to, const T& from) {
+  const u32 address = ptx::shared_address(&to) + 16 * threadIdx.x;
+  const u8* source = reinterpret_cast<const u8*>(&from) + 16 * threadIdx.x;
+  UNROLL for (int at = 0; at < sizeof(T); at += 16 * kThreads)
+    if (at + 16 * kThreads <= sizeof(T) || at + 16 * threadIdx.x < sizeof(T))
+      ptx::copy_16_bytes(address + at, source + at);
+}
+
+// Loads 16 rows by 32 bytes of an image as operands: one first operand, or two second ones.
+// The swizzle only involves a lane's own row, so an address costs at most one XOR.
+template <class Matrix, bool kFirst>
+struct Operands {
+  u32 base, own;
+
+  DEVICE Operands(const Matrix& matrix, int first_row = 0) {
+    const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
+    base = ptx::shared_address(&matrix) + Matrix::unswizzled(first_row, 0);
+    own = Matrix::offset(lane % 8 + 8 * (kFirst ? low : high), 16 * (kFirst ? high : low));
+  }
+  DEVICE void load(u32 (&to)[4], int row, int step) const {
+    const u32 within = 32 * step % Matrix::kWidth;
+    ptx::load_matrices(to, base + (own ^ within) + Matrix::unswizzled(row, 32 * step - within));
+  }
+};
+
+struct Queries {
+  Operands<QImage, true> image;
+  u32 held[kFragments][kQkSteps][4];
+
+  DEVICE Queries(const QImage& q, int row) : image(q, row) {
+    UNROLL for (int f = 0; f < kFragments; ++f)
+      UNROLL for (int step = 0; step < kQkSteps; ++step)
+        if (kQInRegisters) image.load(held[f][step], 16 * f, step);
+  }
+
+  DEVICE void multiply(u32 (&scores)[kFragments][kScores], const KImage& k) {
+    const Operands<KImage, false> keys(k);
+    UNROLL for (int step = 0; step < kQkSteps; ++step) {
+      UNROLL for (int f = 0; f < kFragments; ++f)
+        if (!kQInRegisters) image.load(held[f][step], 16 * f, step);
+      UNROLL for (int key = 0; key < kCtaK; key += 16) {
+        u32 b[4];
+        keys.load(b, key, step);
+        UNROLL for (int f = 0; f < kFragments; ++f) {
+          ptx::mma<kQkFormat, false>(scores[f] + key / 2, held[f][step], b);
+          ptx::mma<kQkFormat, false>(scores[f] + key / 2 + 4, held[f][step], b + 2);
+        }
+      }
+    }
+  }
+};
+
+DEVICE void add_values(Accumulator (&results)[kFragments], const Probabilities (&probabilities)[kFragments],
+                       const VImage& v) {
+  const Operands<VImage, false> values(v);
+  UNROLL for (int f = 0; f < kFragments; ++f) results[f].weigh(probabilities[f]);
+  constexpr int kChunk = CHUNK;
+  UNROLL for (int first = 0; first < kDim; first += kChunk) {
+    u32 products[kFragments][product_words(kChunk)] = {};
+    UNROLL for (int step = 0; step < kPvSteps; ++step) {
+      UNROLL for (int channel = 0; channel < kChunk; channel += 16) {
+        u32 b[4];
+        values.load(b, first + channel, step);
+        UNROLL for (int f = 0; f < kFragments; ++f) {
+          const u32* a = probabilities[f].words + 4 * step;
+          ptx::mma<kPvFormat, kHalfProduct>(products[f] + product_words(channel), a, b);
+          ptx::mma<kPvFormat, kHalfProduct>(products[f] + product_words(channel + 8), a, b + 2);
+        }
+      }
+    }
+    UNROLL for (int f = 0; f < kFragments; ++f) results[f].merge(first, products[f]);
+    if (FENCE) __syncwarp();
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) u8 memory[];
+  Stage* const stages = reinterpret_cast<Stage*>(memory);
+  QImage& q = *reinterpret_cast<QImage*>(memory + kQAt);
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+
+  // Worked out again wherever it is needed: the main loop has no registers to keep it in.
+  auto item = [&] { return Item(p, ptx::opaque(blockIdx.x)); };
+  auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
+  const Item own(p, blockIdx.x);
+  if (!own.rows.exist()) return;
+  const TileRange range(p, own);
+
+  int tile = range.skip_empty(range.begin), ahead = tile;
+  auto fetch = [&](int stage) {
+    if (ahead < range.end) {
+      start_copy(stages[stage].tile, p.tile(range.stored + ahead));
+      start_copy(stages[stage].scales, p.scales(range.stored + ahead));
+      ahead = range.skip_empty(ahead + 1);
+    }
+    ptx::commit_copies();
+  };
+  UNROLL for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
+
+  float q_scales[kFragments][2];
+  UNROLL for (int f = 0; f < kFragments; ++f)
+    quantize_queries(p, own.rows.b, own.rows.head, own.rows.sequence, own.rows.first_query, row(f), q,
+                     q_scales[f]);
+  __syncwarp();
+  Queries queries(q, row(0));
+
+  Accumulator results[kFragments];
+  for (int stage = 0; tile < range.end; tile = range.skip_empty(tile + 1)) {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();  // this stage has arrived, and every warp has left the one before
+    fetch(stage ? stage - 1 : kStages - 1);
+
+    u32 scores[kFragments][kScores] = {};
+    queries.multiply(scores, stages[stage].tile.k);
+
+    const TilePlace place = range.place(tile);
+    Probabilities probabilities[kFragments];
+    UNROLL for (int f = 0; f < kFragments; ++f) {
+      auto mask = [&](float (&logits)[kScores]) { apply_mask(p, item().rows, row(f), place, logits); };
+      softmax::of_tile(scores[f], stages[stage].scales, q_scales[f], place.on_edge || place.reads_mask, mask,
+                       probabilities[f]);
+    }
+
+    add_values(results, probabilities, stages[stage].tile.v);
+    if (++stage == kStages) stage = 0;
+  }
+  UNROLL for (int f = 0; f < kFragments; ++f) store_result(p, item(), row(f), results[f]);
+}

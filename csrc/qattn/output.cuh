@@ -1,0 +1,103 @@
+// Writing results: a whole item's to the output, a piece's to the workspace for merge_splits.
+#pragma once
+#include "ptx/sync.cuh"
+#include "qattn/accumulator.cuh"
+#include "qattn/schedule.cuh"
+#include "rows.cuh"
+
+// Eight channels' statistics, to undo the centring and scaling of V.
+struct ValueChannels {
+  float mean[8], spread[8];
+  int first;
+
+  DEVICE ValueChannels(const Channels& channels, int first) : first(first) {
+    load_floats(mean, channels.v_mean + first);
+    load_floats(spread, channels.v_spread + first);
+  }
+
+  // A row that sees no key gives zeros, as in torch.
+  DEVICE void store(const Params& p, QType* row, float (&x)[8], bool blind) const {
+    UNROLL for (int i = 0; i < 8; ++i) x[i] = blind ? 0 : x[i] * spread[i] + mean[i];
+    store_octet(row, first, p.head_dim, x);
+  }
+};
+
+DEVICE QType* output_row(const Params& p, const Rows& rows, int query) {
+  return p.out + p.out_strides.of(rows.b, rows.head, rows.sequence.query_start + query);
+}
+
+// quantize_queries has left the first term there.
+DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float reference, float total) {
+  if (!p.lse) return;
+  float& lse = p.lse_of(rows.b, rows.head, query);
+  lse = total == 0 ? -infinity() : lse + (reference + (ptx::log2(total) - kPLimitLog2)) * kLn2;
+}
+
+// `row` is the fragment's first within the block.
+DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator& result) {
+  const Rows& rows = item.rows;
+  result.finish();
+  auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
+  auto exists = [&](int r) { return query(r) < rows.sequence.queries; };
+  // transpose_pad_permute ordered the channels so that a thread holds eight neighbours of each 32.
+  auto channel = [&](int part) { return 32 * part + 4 * first_column(); };
+  auto gather = [&](float (&x)[8], int part, int r) {
+    UNROLL for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
+  };
+
+  float x[8];
+  if (item.piece >= 0) {
+    UNROLL for (int r = 0; r < 2; ++r) {
+      if (!exists(r)) continue;
+      Partial& partial = p.partial(item.piece, row + row_in_fragment(r));
+      partial.reference = result.reference[r], partial.total = result.total[r];
+      UNROLL for (int part = 0; part < kDim / 32; ++part) {
+        gather(x, part, r);
+        store_floats(partial.mean + channel(part), x);
+      }
+    }
+    return;
+  }
+
+  const Channels& channels = p.channels(rows.b, p.kv_head(rows.head));
+  QType* const out[2] = {output_row(p, rows, query(0)), output_row(p, rows, query(1))};
+  ValueChannels next(channels, channel(0));  // a step ahead, since no load can pass a store
+  UNROLL for (int part = 0; part < kDim / 32; ++part) {
+    const ValueChannels values = next;
+    if (part + 1 < kDim / 32) next = ValueChannels(channels, channel(part + 1));
+    UNROLL for (int r = 0; r < 2; ++r) {
+      gather(x, part, r);
+      if (exists(r)) values.store(p, out[r], x, result.total[r] == 0);
+    }
+  }
+  UNROLL for (int r = 0; r < 2; ++r)
+    if (exists(r) && first_column() == 0) finish_lse(p, rows, query(r), result.reference[r], result.total[r]);
+}
+
+constexpr int kMergeRows = 8, kMergeThreads = kMergeRows * kDim / 8;
+
+// Merges the pieces of split items by their log-sum-exp. A thread takes eight channels of a row.
+extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_constant__ Params p) {
+  const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
+  const int row = blockIdx.x % (kCtaQ / kMergeRows) * kMergeRows + threadIdx.x / (kDim / 8);
+  const Rows rows(p, p.whole_items + block);
+  const int query = rows.first_query + row;
+  ptx::wait_for_previous_kernel();
+  if (query >= rows.sequence.queries) return;
+
+  const ValueChannels values(p.channels(rows.b, p.kv_head(rows.head)), channel);
+  float reference = -kFloatMax, total = 0, x[8] = {};
+  _Pragma("unroll 4") for (int part = 0; part < p.splits; ++part) {
+    const Partial& partial = p.partial(block * p.splits + part, row);
+    float mean[8];
+    load_floats(mean, partial.mean + channel);
+    const bool blind = partial.total == 0;
+    const float raised = fmaxf(reference, partial.reference), shrink = ptx::exp2(reference - raised);
+    const float weight = partial.total * ptx::exp2(partial.reference - raised);
+    reference = raised, total = total * shrink + weight;
+    UNROLL for (int i = 0; i < 8; ++i) x[i] = x[i] * shrink + (blind ? 0 : mean[i] * weight);
+  }
+  UNROLL for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(total);
+  values.store(p, output_row(p, rows, query), x, total == 0);
+  if (channel == 0) finish_lse(p, rows, query, reference, total);
+}

@@ -1,0 +1,66 @@
+// How the work is cut into items.
+//
+// A block of queries of one head is one item. Those from `whole_items` on, which would leave most
+// of the GPU idle in the last wave, are cut into `splits` pieces by their keys.
+#pragma once
+#include "params.cuh"
+
+// What the softmax must know about a tile besides its scores.
+struct TilePlace {
+  int first_key;
+  bool on_edge;     // some of its keys lie beyond the last one, or the causal diagonal
+  bool reads_mask;
+};
+
+struct Rows {
+  int b, head, first_query;
+  Sequence sequence;
+
+  // Later queries first: under a causal mask they take longest.
+  DEVICE Rows(const Params& p, u32 block) {
+    const u32 plane = block / p.query_blocks;
+    b = plane / p.heads, head = plane % p.heads;
+    first_query = (p.query_blocks - 1 - block % p.query_blocks) * kCtaQ;
+    sequence = p.sequence(b);
+  }
+  DEVICE bool exist() const { return first_query < sequence.queries; }
+};
+
+struct Item {
+  int piece;  // negative for a whole item
+  Rows rows;
+
+  DEVICE Item(const Params& p, int index)
+      : piece(index - p.whole_items), rows(p, piece < 0 ? index : p.whole_items + u32(piece) / p.splits) {}
+};
+
+// The tiles of keys that an item attends to.
+struct TileRange {
+  int begin, end;
+  int inner;   // tiles before this one are on no edge
+  int stored;  // where tile 0 lies in the workspace
+  const Coverage* coverage;
+
+  DEVICE TileRange(const Params& p, const Item& item) {
+    const Rows& rows = item.rows;
+    const int keys = rows.sequence.keys;
+    begin = 0;
+    end = ceil_div(p.causal ? min(keys, rows.first_query + kCtaQ) : keys, kCtaK);
+    inner = (p.causal ? min(keys, rows.first_query + 1) : keys) / kCtaK;
+    if (item.piece >= 0) {
+      const u32 part = u32(item.piece) % p.splits, share = u32(end + p.splits - 1) / p.splits;
+      begin = part * share, end = min(end, int(begin + share));
+    }
+    stored = p.first_tile(rows.b, p.kv_head(rows.head), rows.sequence);
+    if (kHasMask) coverage = p.coverage(rows.b, rows.head, rows.first_query / kCtaQ);
+  }
+
+  // The first tile from this one on that the mask does not hide; at least `end` if there is none.
+  DEVICE int skip_empty(int tile) const {
+    while (kHasMask && tile < end && coverage[tile] == Coverage::empty) ++tile;
+    return tile;
+  }
+  DEVICE TilePlace place(int tile) const {
+    return {tile * kCtaK, tile >= inner, kHasMask && coverage[tile] == Coverage::mixed};
+  }
+};

@@ -1,0 +1,65 @@
+// What the pre-pass leaves for the attention kernel.
+#pragma once
+#include "config.cuh"
+
+// A matrix as the tensor cores want it in shared memory: slabs of at most 128 bytes a row, whose
+// 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
+// loading a tile is a plain copy.
+template <int kRows, int kRowBytes>
+struct Image {
+  static constexpr int kWidth = kRowBytes < 128 ? kRowBytes : 128;
+  alignas(16) u8 bytes[kRows * kRowBytes];
+
+  static DEVICE constexpr u32 unswizzled(u32 row, u32 byte) {
+    return byte / kWidth * (kRows * kWidth) + row * kWidth + byte % kWidth;
+  }
+  static DEVICE constexpr u32 offset(u32 row, u32 byte) {
+    return unswizzled(row, byte) ^ (row * kWidth >> 3 & (kWidth - 16));
+  }
+  template <class T>
+  DEVICE T& at(u32 row, u32 byte) { return *reinterpret_cast<T*>(bytes + offset(row, byte)); }
+};
+
+using QImage = Image<kCtaQ, kDim>;
+using KImage = Image<kCtaK, kDim>;
+using VImage = Image<kDim, kCtaK * kPvBytes>;  // transposed
+
+struct Tile {
+  KImage k;
+  VImage v;
+};
+
+struct alignas(16) GroupScales {
+  float k, v_log2, v_inverse;
+  u16 k_uneven, v_uneven;  // the group's keys have scales of their own
+};
+
+struct KeyScales {
+  bfloat16 k, v;  // NaN for a token that is not finite
+};
+
+struct TileScales {
+  GroupScales group[kGroups];
+  KeyScales key[kCtaK];
+};
+
+// The statistics of one KV head, and of the query heads that share it.
+struct alignas(16) Channels {
+  float q_root[kDim], k_root[kDim];  // square roots of the spreads, over their means
+  float q_factor[kDim];              // what Q is multiplied by before it is rotated
+  float k_mean[kDim], v_mean[kDim], v_spread[kDim];
+  float v_factor[kDim], v_offset[kDim];  // (v - mean) / spread as one multiply-add
+};
+
+// What a mask does to a block of queries and a tile of keys.
+enum class Coverage : u8 { empty, full, mixed, faint };
+
+// One row's attention over a part of the keys.
+struct alignas(16) Partial {
+  float mean[kDim];
+  float reference, total;
+};
+
+static_assert(sizeof(Tile) == TILE_BYTES && sizeof(TileScales) == TILE_SCALES_BYTES &&
+                  sizeof(Channels) == CHANNELS_BYTES && sizeof(Partial) == PARTIAL_BYTES,
+              "variants.py disagrees about the workspace");

@@ -1,0 +1,1 @@
+"""The `hopper` and `mma` backends: the kernels in csrc/."""

@@ -1,0 +1,164 @@
+"""The compile-time variants of the CUDA kernels."""
+
+import ctypes
+import math
+from dataclasses import dataclass, replace
+
+import torch
+
+from ... import architectures, recipe
+from ...architectures import Tiles
+from ...recipe import Precision
+from ...runtime import nvrtc
+from .params import Params
+
+_RECIPE_CONSTANTS = (
+    "SAMPLES",
+    "OUTLIER_LOG2",
+    "QK_SPREAD_FLOOR",
+    "V_SPREAD_FLOOR",
+    "UNEVEN_OVER_MEAN",
+    "UNEVEN_OVER_MIN",
+    "QK_SCALE_FLOOR",
+    "V_SCALE_FLOOR",
+    "MASKED_BIAS",
+)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One cubin: the pre-pass, an attention kernel and the merge of split keys."""
+
+    target: str
+    backend: str
+    head_dim: int  # padded
+    precision: Precision
+    tiles: Tiles
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,) * 3  # of Q, K and V
+    mask_dtype: torch.dtype | None = None
+    mask_contiguous: bool = True
+    aligned: bool = True
+
+    def __str__(self) -> str:
+        words = [self.target, self.backend, f"d{self.head_dim}", str(self.precision)]
+        words.append(f"{self.tiles.cta_q}x{self.tiles.cta_k}")
+        words.append("+".join(dict.fromkeys(map(_name, self.dtypes))))
+        if self.mask_dtype is not None:
+            words.append(f"{'' if self.mask_contiguous else 'strided-'}{_name(self.mask_dtype)}-mask")
+        return " ".join(words if self.aligned else [*words, "unaligned"])
+
+    @property
+    def default(self) -> bool:
+        """Whether this is what a model's call gets with no option set."""
+        usual = self.aligned and self.mask_contiguous and torch.float32 not in self.dtypes
+        return usual and self.precision == Precision()
+
+    @property
+    def group_keys(self) -> int:
+        """CTA_SIZE: the keys that a block of the pre-pass takes, and that share a scale."""
+        return 32 if self.head_dim == 256 else self.tiles.cta_k
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.tiles.cta_k * self.head_dim * (3 if self.precision.pv == "fp16" else 2)
+
+    @property
+    def tile_scales_bytes(self) -> int:
+        return 16 * (self.tiles.cta_k // self.group_keys) + 4 * self.tiles.cta_k
+
+    @property
+    def channels_bytes(self) -> int:
+        return 8 * 4 * self.head_dim
+
+    @property
+    def partial_bytes(self) -> int:
+        return 4 * self.head_dim + 16
+
+    @property
+    def q_in_registers(self) -> bool:
+        return self.backend == "mma" and (self.tiles.warp_q == 16 or self.head_dim == 64)
+
+    @property
+    def shared_bytes(self) -> int:
+        labels_and_barriers = 32 if self.backend == "hopper" else 0
+        stage = self.tile_bytes + self.tile_scales_bytes + labels_and_barriers
+        q = self.tiles.cta_q * self.head_dim
+        return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
+
+    @property
+    def threads(self) -> int:
+        producer = 128 if self.backend == "hopper" else 0
+        return 32 * self.tiles.cta_q // self.tiles.warp_q + producer
+
+    def defines(self) -> dict[str, object]:
+        """The macros that csrc/config.cuh reads."""
+        precision = self.precision
+        return {
+            "HEAD_DIM": self.head_dim,
+            "CTA_Q": self.tiles.cta_q,
+            "CTA_K": self.tiles.cta_k,
+            "WARP_Q": self.tiles.warp_q,
+            "STAGES": self.tiles.stages,
+            "CTA_SIZE": self.group_keys,
+            "Q_IN_REGISTERS": int(self.q_in_registers),
+            **{f"{x}_TYPE": _name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
+            "MASK_TYPE": _name(self.mask_dtype or torch.bool),
+            "HAS_MASK": int(self.mask_dtype is not None),
+            "MASK_CONTIGUOUS": int(self.mask_contiguous),
+            "ALIGNED": int(self.aligned),
+            "QK_FORMAT": precision.qk,
+            "PV_FORMAT": precision.pv,
+            "ACCUMULATION": precision.accum.replace("+", "_"),
+            "QK_LIMIT": recipe.QK_LIMIT[precision.qk],
+            "P_LIMIT": recipe.P_LIMIT[precision.pv],
+            "P_LIMIT_LOG2": math.log2(recipe.P_LIMIT[precision.pv]),
+            "V_LIMIT": recipe.V_LIMIT[precision.pv],
+            **{name: getattr(recipe, name) for name in _RECIPE_CONSTANTS},
+            "PARAMS_BYTES": ctypes.sizeof(Params),
+            "TILE_BYTES": self.tile_bytes,
+            "TILE_SCALES_BYTES": self.tile_scales_bytes,
+            "CHANNELS_BYTES": self.channels_bytes,
+            "PARTIAL_BYTES": self.partial_bytes,
+            "SHARED_BYTES": self.shared_bytes,
+        }
+
+    def build(self) -> nvrtc.Binary:
+        defines = [f"{name}={value}" for name, value in self.defines().items()]
+        return nvrtc.build(f"qattn/{self.backend}.cu", self.target, defines)
+
+
+def variants(target: str) -> list[Variant]:
+    """Every kernel, width and precision of an architecture, and each kind of input once a width."""
+    if target not in architectures.TARGETS:
+        raise ValueError(f"arch must be one of {architectures.TARGETS}, got {target!r}")
+    found = []
+    for capability, architecture in architectures.ARCHITECTURES.items():
+        if architecture.target != target:
+            continue
+        for backend in architecture.backends:
+            for head_dim in recipe.HEAD_DIMS:
+                for precision in architectures.precisions(capability):
+                    for causal in (False, True):
+                        tiles = architectures.tiles(architecture, backend, head_dim, precision, causal)
+                        found.append(Variant(target, backend, head_dim, precision, tiles))
+    inputs = [other for variant in found if variant.default for other in _other_inputs(variant)]
+    return list(dict.fromkeys(found + inputs))
+
+
+def _other_inputs(variant: Variant) -> list[Variant]:
+    return [
+        replace(variant, dtypes=(torch.float16,) * 3),
+        replace(variant, mask_dtype=torch.bool),
+        replace(variant, mask_dtype=torch.bfloat16),
+        replace(
+            variant,
+            dtypes=(torch.float32, torch.float16, torch.float32),
+            mask_dtype=torch.float32,
+            mask_contiguous=False,
+            aligned=False,
+        ),
+    ]
