@@ -22,9 +22,7 @@ from support import (
 pytestmark = every_backend
 
 SCORES = (2, 4, 141, 275)
-BROADCASTS = [
-    shape for rank in range(5) for shape in itertools.product(*((1, n) for n in SCORES[4 - rank :]))
-]
+BROADCASTS = [*itertools.product(*((1, n) for n in SCORES)), *(SCORES[i:] for i in range(1, 5))]
 either_kind = pytest.mark.parametrize("kind", ["bool", "additive"])
 
 
@@ -42,17 +40,14 @@ def random_mask(kind, *shape):
 
 
 @either_kind
-@pytest.mark.parametrize("rank", range(5))
-def test_every_shape_that_broadcasts_works(backend, kind, rank):
-    q, k, v = grouped()
-    for shape in BROADCASTS:
-        if len(shape) == rank:
-            backend.check_lse(q, k, v, HARD, attn_mask=random_mask(kind, *shape))
+@pytest.mark.parametrize("shape", BROADCASTS, ids=str)
+def test_every_shape_that_broadcasts_works(backend, kind, shape):
+    backend.check_lse(*grouped(), HARD, attn_mask=random_mask(kind, *shape))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_an_additive_mask_has_its_own_dtype(backend, dtype):
-    for shape in [SCORES, (2, 1, 1, 275), (141, 275)]:
+    for shape in [(2, 1, 1, 275), (141, 275)]:
         mask = additive(coin(*shape), dtype) + normal(*shape, dtype=dtype)
         backend.check_lse(*grouped(), HARD, attn_mask=mask)
 

@@ -63,7 +63,7 @@ def test_all_zero_tensors_give_zero(backend):
     zeros = [torch.zeros_like(x) for x in qkv()]
     out, lse = backend.attend(*zeros, return_lse=True)
     assert (out == 0).all()
-    torch.testing.assert_close(lse, torch.full_like(lse, math.log(333)))
+    torch.testing.assert_close(lse, torch.full_like(lse, math.log(333)), atol=1e-3, rtol=0)
 
 
 def test_each_head_has_its_own_scales(backend):

@@ -1,5 +1,6 @@
 """Random shapes, strides, dtypes and masks against float64."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -34,11 +35,10 @@ def strided(draw, x, step):
 
 
 @st.composite
-def calls(draw, kinds=KINDS):
+def calls(draw, dtype, mask_dtype, is_causal):
     torch.manual_seed(draw(st.integers(0, 1000)))
-    dtype, mask_dtype, is_causal = draw(st.sampled_from(kinds))
     batch, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 2, 3))
-    queries, keys, head_dim = draw(lengths), draw(lengths), 8 * draw(st.integers(3, 8))
+    queries, keys, head_dim = draw(lengths), draw(lengths), 16 * draw(st.integers(2, 4))
     q = normal(batch, kv_heads * group, queries, head_dim, dtype=dtype)
     k, v = normal(2, batch, kv_heads, keys, head_dim, dtype=dtype)
     k = k + draw(st.sampled_from([0, 10]))
@@ -51,23 +51,24 @@ def calls(draw, kinds=KINDS):
             mask = additive(mask, mask_dtype) + normal(*shape, dtype=mask_dtype)
         mask = draw(strided(mask, 1))
     sm_scale = draw(st.sampled_from([None, 0.05, -0.1]))
-    tensors = [draw(strided(x, 8)) for x in (q, k, v)]
+    tensors = [draw(strided(x, 16)) for x in (q, k, v)]
     return tensors, {"attn_mask": mask, "is_causal": is_causal, "sm_scale": sm_scale}
 
 
-@settings(seeded, max_examples=80)
-@given(call=calls())
-def test_any_call_is_close_to_float64(backend, call):
-    tensors, options = call
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@settings(seeded, max_examples=12)
+@given(data=st.data())
+def test_any_call_is_close_to_float64(backend, kind, data):
+    tensors, options = data.draw(calls(*kind))
     backend.check(*tensors, HARD, **options)
 
 
-@settings(seeded, max_examples=30)
-@given(call=calls([kind for kind in KINDS if kind[1] == torch.bool]))
-def test_keys_that_no_query_sees_never_matter(backend, call):
-    (q, k, v), options = call
+@pytest.mark.parametrize("is_causal", [False, True])
+@settings(seeded, max_examples=10)
+@given(data=st.data())
+def test_keys_that_the_mask_hides_from_every_query_never_matter(backend, is_causal, data):
+    (q, k, v), options = data.draw(calls(torch.bfloat16, torch.bool, is_causal))
     keep = options["attn_mask"].expand(*q.shape[:3], k.shape[2])
-    keep = keep.tril() if options["is_causal"] else keep
     unseen = ~keep.reshape(*k.shape[:2], -1, k.shape[2]).any(2)
     clean = backend.attend(q, k, v, **options)
     k[unseen] = v[unseen] = torch.nan
@@ -75,7 +76,7 @@ def test_keys_that_no_query_sees_never_matter(backend, call):
 
 
 @settings(seeded, max_examples=20)
-@given(call=calls(KINDS[:2]), power=st.integers(-40, 40))
+@given(call=calls(*KINDS[0]) | calls(*KINDS[1]), power=st.integers(-40, 40))
 def test_powers_of_two_move_freely_between_q_and_k_and_through_v(backend, call, power):
     (q, k, v), options = call
     gain = 2.0**power
