@@ -65,8 +65,10 @@ class Profile:
         content = Path(path).read_bytes()
         try:
             return _parse(json.loads(content, object_pairs_hook=_without_repeats))
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            raise ProfileError(f"profile {path} is not valid JSON: {error}") from None
+        except UnicodeDecodeError as error:
+            raise ProfileError(f"profile {path} is not text; save it as UTF-8: {error}") from None
+        except json.JSONDecodeError as error:
+            raise ProfileError(f"profile {path} is not valid JSON: {_explain(error)}") from None
         except ProfileError as error:
             raise ProfileError(f"profile {path}: {error}") from None
 
@@ -125,6 +127,15 @@ def _mismatch(detail: str) -> ProfileError:
     return ProfileError(f"the profile was tuned for another model: {detail}")
 
 
+def _explain(error: json.JSONDecodeError) -> str:
+    if not error.doc.strip():
+        return "the file is empty"
+    rest = error.doc[error.pos :]
+    if not rest.strip():
+        return f"it is cut off at line {error.lineno}"
+    return f"{error}, at {rest[:30]!r}. JSON has no comments, and no comma after a last entry"
+
+
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
@@ -153,13 +164,14 @@ def _fields(value: Any, where: str, /, **types: type) -> list[Any]:
 def _parse(document: Any) -> Profile:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ProfileError(f'not a profile: it lacks "format": "{FORMAT}"')
-    if document.get("version") != VERSION:
+    # A later version may have other keys, so this comes before they are checked.
+    if isinstance(version := document.get("version"), int) and version != VERSION:
         raise ProfileError(
-            f"its version is {document.get('version')!r}, and this sageattn256 reads version"
-            f" {VERSION}; upgrade, or tune again"
+            f"its version is {version}, and this sageattn256 reads version {VERSION};"
+            " upgrade, or tune again"
         )
     _, _, note, layers, denoisers = _fields(
-        {"note": "", "denoisers": {}} | document,
+        {"note": "", "denoisers": {}} | {k: v for k, v in document.items() if v is not None},
         "the file",
         format=str,
         version=int,

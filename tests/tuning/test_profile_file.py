@@ -51,6 +51,13 @@ def test_key_order_case_and_spaces_do_not_matter(path):
     assert Profile.load(path) == PROFILE
 
 
+def test_the_note_and_the_denoisers_may_be_absent_or_null(path):
+    document = json.loads(TEXT) | {"note": None}
+    del document["denoisers"]
+    path.write_text(json.dumps(document))
+    assert Profile.load(path) == Profile(PROFILE.layers)
+
+
 def test_saving_writes_the_same_document(path):
     PROFILE.save(path)
     assert json.loads(path.read_text()) == json.loads(TEXT)
@@ -73,7 +80,10 @@ def test_a_failed_save_keeps_the_old_file(path):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (TEXT, "", "not valid JSON"),
+        (TEXT, "", "the file is empty"),
+        (TEXT, TEXT[:-3], "cut off at line 12"),
+        ('"version"', '// mine\n"version"', "line 3.*// mine.*no comments"),
+        ('"version": 1', '"version": "1"', "'version' of the file must be an integer, got '1'"),
         (TEXT, "[]", "not a profile"),
         ('"exact"}', '"exact",}', "not valid JSON.* line 5"),
         ("sageattn256-profile", "workflow", "not a profile"),
