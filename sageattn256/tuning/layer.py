@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..profile import EXACT
 from ..recipe import Precision
 
-# A choice may use this share of the budget: on DDPM, a layer's largest error differs by up to
+# A choice may use this share of the budget: on DDPM, a layer's largest error differs by about
 # half from one seed to another.
 BUDGET_SHARE = 2 / 3
 # Times this close are a tie, which the more accurate choice wins.

@@ -56,8 +56,8 @@ class TunedProfile(Profile):
         timed = [(x, self.layers[name]) for name, x in self._measured.items() if x.errors]
         if any(layer.backend == "reference" for layer, _ in timed):
             lines.append(
-                "The reference backend has a GPU's errors but none of its speed. With always=True"
-                " (--always), the choices are made by error alone and hold for a GPU."
+                "The reference backend's times say nothing of a GPU's. With always=True"
+                " (--always), choices are made by error alone."
             )
         elif timed:
             tuned = sum(layer.ms(choice) * layer.calls for layer, choice in timed)
