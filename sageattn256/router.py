@@ -106,27 +106,32 @@ class Router:
         reason = sdpa.mismatch(q, k, v, mask, enable_gqa)
         if reason is None:
             q, k, v, mask = sdpa.as_4d(q, k, v, mask)
-            reason = unsupported(q, k, v, mask)
+            # Where `sageattn` is about to run, it makes this check itself, once for each shape.
+            if slower is not None or is_dynamo_compiling():
+                reason = unsupported(q, k, v, mask)
         if reason is not None:
             return self._refuse(reason, layer, shape, keys)
         if slower is not None:
             return self._leave(slower, layer, shape, keys)
 
-        backend, qk_dtype, pv_dtype, pv_accum_dtype = options
-        result: Any = sageattn(
-            q,
-            k,
-            v,
-            "HND",
-            bool(is_causal),
-            scale,
-            return_lse,
-            attn_mask=mask,
-            backend=backend,
-            qk_dtype=qk_dtype,
-            pv_dtype=pv_dtype,
-            pv_accum_dtype=pv_accum_dtype,
-        )
+        backend, qk, pv, accum = options
+        try:
+            result = sageattn(
+                q,
+                k,
+                v,
+                "HND",
+                is_causal,
+                scale,
+                return_lse,
+                attn_mask=mask,
+                backend=backend,
+                qk_dtype=qk,
+                pv_dtype=pv,
+                pv_accum_dtype=accum,
+            )
+        except UnsupportedError as error:
+            return self._refuse(error.reason, layer, shape, keys)
         out = result[0] if return_lse else result
         self._count_quantized(out, layer, shape, keys, outcome)
         if len(shape) == 4:

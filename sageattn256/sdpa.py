@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
@@ -69,16 +70,8 @@ def mismatch(
     if key.device != device or value.device != device:
         return "mixed devices"
     q, k, v = query.shape, key.shape, value.shape
-    rank = len(q)
-    if len(k) != rank or len(v) != rank or rank < (3 if enable_gqa else 2) or q[-1] != k[-1]:
+    if len(q) < (3 if enable_gqa else 2) or not _shapes_fit(q, k, v, enable_gqa):
         return "mismatched shapes"
-    for axis in range(rank - 1):
-        if k[axis] != v[axis]:
-            return "mismatched shapes"
-        if axis == rank - 2 or k[axis] == q[axis] or k[axis] == 1:
-            continue
-        if not (enable_gqa and axis == rank - 3 and k[axis] > 0 and q[axis] % k[axis] == 0):
-            return "mismatched shapes"
     if query.numel() == 0 or value.numel() == 0:
         return "empty tensors"
     if mask is None:
@@ -86,12 +79,26 @@ def mismatch(
     if mask.dtype not in (torch.bool, torch.float32, dtype) or mask.device != device:
         return "mismatched mask"
     m, scores = mask.shape, (*q[:-1], k[-2])
-    if not 2 <= len(m) <= rank:
+    if not 2 <= len(m) <= len(q):
         return "mismatched mask"
     for axis in range(-len(m), 0):
         if m[axis] != 1 and m[axis] != scores[axis]:
             return "mismatched mask"
     return None
+
+
+def _shapes_fit(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    # A shortcut for self-attention. In a trace it would tie together lengths that may vary.
+    if not is_dynamo_compiling() and q == k == v:
+        return True
+    rank = len(q)
+    if len(k) != rank or len(v) != rank or q[-1] != k[-1] or k[-2] != v[-2]:
+        return False
+    for axis in range(rank - 2):
+        grouped = enable_gqa and axis == rank - 3 and k[axis] > 0 and q[axis] % k[axis] == 0
+        if k[axis] != v[axis] or not (k[axis] == q[axis] or k[axis] == 1 or grouped):
+            return False
+    return True
 
 
 def shape_4d(shape: tuple[int, ...]) -> tuple[int, int, int, int]:

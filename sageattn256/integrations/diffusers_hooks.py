@@ -1,6 +1,7 @@
 """Finds a pipeline's denoisers and their attention layers, and intercepts their attention calls."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -69,15 +70,24 @@ class Interception:
 
 
 class _Site:
-    """Stands in for one module's `forward`.
+    """A wrapper of one module's `forward`, and the interceptions that want its calls.
 
     torch's forward hooks would cost several microseconds more a call, miss KeyboardInterrupt, and
     go unnoticed by a graph that was compiled before they were added.
     """
 
-    def __init__(self, module: nn.Module, forward: Callable[..., Any]) -> None:
+    def __init__(self, module: nn.Module, custom: Callable[..., Any] | None) -> None:
         self.module = module
-        self.__wrapped__ = forward  # pipelines read the signature of `forward`
+        self.custom = custom  # a `forward` that someone had set on the instance
+        self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
+
+        def call(site: _Site, /, *args: Any, **kwargs: Any) -> Any:
+            return site.call(*args, **kwargs)
+
+        vars(call)["__wrapped__"] = self.unbound  # pipelines read its signature
+        # torch.compile tells methods apart by their code, so repeated blocks share one graph. It
+        # would compile anew for each partial or callable object.
+        self.wrapper = types.MethodType(call, self)
         self.attends: list[scope.Attend] = []
         self.attend: scope.Attend | None = None
 
@@ -86,11 +96,12 @@ class _Site:
         if _SITE not in vars(module):
             # Offloading and caching take their own wrappers off and put them on again, and would
             # take off whatever lay over them. So go underneath.
-            plain = type(module).forward.__get__(module)
+            plain = _plain_forward(module)
             slots = [(at, name) for at, name in _slots(module) if getattr(at, name) == plain]
-            site = cls(module, plain if slots else module.forward)
-            for holder, name in [*(slots or [(module, "forward")]), (module, _SITE)]:
-                setattr(holder, name, site)
+            site = cls(module, None if slots else module.forward)
+            for holder, name in slots or [(module, "forward")]:
+                setattr(holder, name, site.wrapper)
+            setattr(module, _SITE, site)
         return vars(module)[_SITE]
 
     def add(self, attend: scope.Attend) -> None:
@@ -106,20 +117,26 @@ class _Site:
         module = self.module
         delattr(module, _SITE)
         for holder, name in _slots(module):
-            if getattr(holder, name) is self:
-                setattr(holder, name, self.__wrapped__)
-        if vars(module).get("forward") == type(module).forward.__get__(module):
+            if getattr(holder, name) == self.wrapper:
+                setattr(holder, name, self.custom or _plain_forward(module))
+        if vars(module).get("forward") == _plain_forward(module):
             del module.forward
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        attend = self.attend
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        attend, forward = self.attend, self.custom
+        if forward is None:
+            forward, args = self.unbound, (self.module, *args)
         if attend is None:
-            return self.__wrapped__(*args, **kwargs)
-        return scope.run(attend, self.__wrapped__, args, kwargs)
+            return forward(*args, **kwargs)
+        return scope.run(attend, forward, args, kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a patched model is not patched: nobody could undo it."""
         return vars(self) | {"attends": [], "attend": None}
+
+
+def _plain_forward(module: nn.Module) -> Callable[..., Any]:
+    return types.MethodType(type(module).forward, module)
 
 
 def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:

@@ -1,0 +1,104 @@
+import contextlib
+import json
+
+import pytest
+import torch
+from tiny_models import CALLS, TINY, step, tiny
+
+from sageattn256 import patch_diffusers
+from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.bench import models
+from sageattn256.bench.families import Family
+from sageattn256.integrations.diffusers_hooks import intercept
+from sageattn256.router import NO_GPU
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_call_runs_quantized_and_the_output_stays_close(name):
+    model, inputs = tiny(name)
+    exact = step(model, inputs)
+    with patch_diffusers(model, always=True, strict=True) as patch:
+        out = step(model, inputs)
+    assert (patch.stats.quantized, patch.stats.exact) == (CALLS[name], {})
+    assert 0 < relative_error(out, exact) < 0.01
+    assert torch.equal(step(model, inputs), exact)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_calls_left_to_torch_give_the_same_bits(name):
+    model, inputs = tiny(name)
+    exact = step(model, inputs)
+    with patch_diffusers(model) as patch:
+        assert torch.equal(step(model, inputs), exact)
+    assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: CALLS[name]})
+
+
+@pytest.mark.parametrize("name", ["Ideogram 4", "Qwen-Image"])
+def test_the_models_mask_is_honoured(name):
+    def without_mask(layer, q, k, v, *_):
+        return exact_attention(q, k, v).float()
+
+    model, inputs = tiny(name, side=4)
+    exact = step(model, inputs)
+    with intercept(model, without_mask):
+        cost_of_ignoring = relative_error(step(model, inputs), exact)
+    with patch_diffusers(model, always=True):
+        assert relative_error(step(model, inputs), exact) < cost_of_ignoring / 10
+
+
+# Calls by (query shape, keys, mask shape).
+FULL_SIZE = {
+    "AuraFlow 1024 px": {((2, 12, 4360, 256), 4360, None): 36},
+    "AuraFlow 1536 px": {((2, 12, 9480, 256), 9480, None): 36},
+    "Ideogram 4 2048 px": {((1, 18, 18432, 256), 18432, (1, 1, 18432, 18432)): 34},
+    "Flux 1024 px": {((1, 24, 4608, 128), 4608, None): 57},
+    "Qwen-Image 1024 px": {((1, 24, 4224, 128), 4224, (1, 1, 1, 4224)): 60},
+    "SDXL 1024 px": {
+        ((2, heads, tokens, 64), keys, None): calls
+        for heads, tokens, calls in ((10, 4096, 10), (20, 1024, 60))
+        for keys in (tokens, 77)
+    },
+    "SD 1.5 512 px": {
+        ((2, 8, tokens, head_dim), keys, None): calls
+        for tokens, head_dim, calls in ((4096, 40, 5), (1024, 80, 5), (256, 160, 5), (64, 160, 1))
+        for keys in (tokens, 77)
+    },
+    "Wan 14B 480p": {((1, 40, 32760, 128), keys, None): 40 for keys in (32760, 512)},
+}
+
+
+@pytest.mark.parametrize("size", models.STEPS, ids=lambda size: size.name)
+def test_the_benchmarks_models_make_the_published_calls(size, monkeypatch):
+    # Ideogram turns autocast off for a moment, and the meta device has none.
+    monkeypatch.setattr(torch, "autocast", lambda **_: contextlib.nullcontext())
+    seen = {}
+
+    def note(layer, q, k, v, mask, *_):
+        assert q.dtype == torch.bfloat16
+        call = (tuple(q.shape), k.shape[2], None if mask is None else tuple(mask.shape))
+        seen[call] = seen.get(call, 0) + 1
+        return torch.empty_like(q)
+
+    model = models.build(size.family, torch.device("meta"))
+    with intercept(model, note):
+        step(model, size.family.inputs(model, size.side, size.text))
+    assert seen == FULL_SIZE[size.name]
+
+
+def test_the_benchmark_keeps_its_other_rows_when_a_model_fails():
+    steps = [
+        models.Step("missing", Family("NoSuchModel", TINY["Flux"].inputs), 4, 8, 1),
+        *(models.Step(name, family, 4, 8, 1) for name, family in TINY.items()),
+    ]
+    failed, *rows = json.loads(json.dumps(models.measure(torch.device("cpu"), steps)))
+    assert "NoSuchModel" in failed["error"]
+    assert [row.get("exact") for row in rows] == [{NO_GPU: CALLS[name]} for name in TINY], rows
+    text = models.report([failed, *rows])
+    assert "missing failed: AttributeError" in text
+    assert all(name in text for name in TINY)
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_the_benchmark_refuses_full_size_models_on_a_cpu():
+    with pytest.raises(ValueError, match="need a GPU"):
+        models.measure(torch.device("cpu"))

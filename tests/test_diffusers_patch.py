@@ -1,0 +1,199 @@
+import copy
+import inspect
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny_models import Block, step, tiny
+
+from sageattn256 import UnsupportedError, patch_diffusers, sageattn
+from sageattn256.integrations.diffusers_hooks import denoisers, intercept
+from sageattn256.integrations.diffusers_layer import CHOSEN_EXACT, NOT_TUNED
+from sageattn256.profile import Profile, ProfileError
+from sageattn256.recipe import Precision
+
+TORCHS = F.scaled_dot_product_attention
+X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
+
+
+def exact():
+    return TORCHS(X, X.flip(2), X + 1)
+
+
+def quantized(**options):
+    return sageattn(X, X.flip(2), X + 1, **options)
+
+
+def test_only_the_denoisers_are_patched_and_only_while_they_run():
+    names = ["unet", "transformer", "transformer_2", "unconditional_transformer", "controlnet"]
+    pipe = SimpleNamespace(**{name: Block() for name in [*names, "vae", "text_encoder"]})
+    with patch_diffusers(pipe, always=True) as patch:
+        assert all(torch.equal(getattr(pipe, name)(X), quantized()) for name in names)
+        assert all(
+            torch.equal(other(X), exact()) for other in (pipe.vae, pipe.text_encoder, Block())
+        )
+        assert F.scaled_dot_product_attention is TORCHS
+    assert list(denoisers(pipe)) == names
+    assert (patch.stats.quantized, patch.stats.exact) == (5, {})
+
+
+def test_undo_leaves_no_trace_and_can_be_repeated():
+    model, inputs = tiny("Flux")
+    before = [set(vars(module)) for module in model.modules()]
+    signature = inspect.signature(model.forward)
+    patch = patch_diffusers(model, always=True)
+    assert inspect.signature(model.forward) == signature
+    patch.undo()
+    patch.undo()
+    step(model, inputs)
+    assert [set(vars(module)) for module in model.modules()] == before
+    assert patch.stats.quantized == 0
+
+
+@pytest.mark.parametrize("undone_first", [0, 1])
+def test_of_two_patches_the_newer_applies_and_either_can_be_undone_first(undone_first):
+    model, formats = Block(), ["fp8", "fp16"]
+    patches = [patch_diffusers(model, always=True, pv_dtype=name) for name in formats]
+    assert torch.equal(model(X), quantized(pv_dtype="fp16"))
+    assert [patch.stats.quantized for patch in patches] == [0, 1]
+    patches[undone_first].undo()
+    assert torch.equal(model(X), quantized(pv_dtype=formats[1 - undone_first]))
+    patches[1 - undone_first].undo()
+    assert torch.equal(model(X), exact())
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+def test_an_exception_in_the_model_restores_torch_and_keeps_the_patch(error):
+    def fail():
+        raise error
+
+    model = Block(fail)
+    with patch_diffusers(model, always=True):
+        with pytest.raises(error):
+            model(X)
+        assert F.scaled_dot_product_attention is TORCHS
+        model.before = None
+        assert torch.equal(model(X), quantized())
+
+
+def test_threads_that_overlap_each_keep_their_own_attention():
+    together = threading.Barrier(3, timeout=60)
+    models = [torch.nn.Sequential(Block(together.wait)) for _ in range(3)]
+    with (
+        patch_diffusers(models[0], always=True) as first,
+        patch_diffusers(models[1], always=True, pv_dtype="fp8") as second,
+        ThreadPoolExecutor(3) as pool,
+    ):
+        outs = list(pool.map(lambda model: [model(X) for _ in range(10)], models))
+    for runs, expected in zip(outs, (quantized(), quantized(pv_dtype="fp8"), exact()), strict=True):
+        assert all(torch.equal(out, expected) for out in runs)
+    assert (first.stats.quantized, second.stats.quantized) == (10, 10)
+    assert F.scaled_dot_product_attention is TORCHS
+
+
+def test_another_thread_keeps_torchs_attention_while_a_denoiser_runs():
+    seen = []
+    with ThreadPoolExecutor(1) as pool:
+        model = Block(lambda: seen.append(pool.submit(Block(), X).result()))
+        with patch_diffusers(model, always=True):
+            assert torch.equal(model(X), quantized())
+    assert torch.equal(seen[0], exact())
+
+
+def test_someone_elses_replacement_gets_the_exact_calls_and_is_put_back(monkeypatch):
+    def theirs(query, *args, **kwargs):
+        return query * 2
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", theirs)
+    model = Block()
+    with patch_diffusers(model):
+        assert torch.equal(model(X), X * 2)
+    assert F.scaled_dot_product_attention is theirs
+
+
+def test_a_wrapper_added_over_the_patch_outlives_undo():
+    model = Block()
+    with patch_diffusers(model, always=True):
+        inner = model.forward
+        model.forward = lambda x: -inner(x)
+        assert torch.equal(model(X), -quantized())
+    assert torch.equal(model(X), -exact())
+    with patch_diffusers(model, always=True):
+        assert torch.equal(model(X), -quantized())
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_a_patched_model_runs_its_own_weights_unpatched(duplicate):
+    model = torch.nn.Sequential(Block(), torch.nn.Linear(32, 32)).requires_grad_(False)
+    expected = model(X)
+    with patch_diffusers(model, always=True) as patch:
+        twin = duplicate(model)
+        model[1].weight.zero_()
+        assert torch.equal(twin(X), expected)
+    with patch_diffusers(twin, always=True) as own:
+        twin(X)
+    assert (patch.stats.quantized, own.stats.quantized) == (0, 1)
+
+
+def test_training_gets_torchs_gradients():
+    model, inputs = tiny("Flux")
+    weight = model.requires_grad_().transformer_blocks[0].attn.to_q.weight
+
+    def gradient():
+        return torch.autograd.grad(model(**inputs).sample.square().sum(), weight)[0]
+
+    expected = gradient()
+    with patch_diffusers(model, always=True) as patch:
+        assert torch.equal(gradient(), expected)
+    assert patch.stats.exact == {"gradients required": 3}
+    with (
+        patch_diffusers(model, always=True, strict=True),
+        pytest.raises(UnsupportedError, match=r"model.transformer_blocks.0.attn .*gradients"),
+    ):
+        gradient()
+
+
+@pytest.mark.parametrize("pipe", [None, "fal/AuraFlow", SimpleNamespace(transformer=None)])
+def test_something_without_a_denoiser_is_refused(pipe):
+    with pytest.raises(TypeError, match=type(pipe).__name__):
+        patch_diffusers(pipe)
+
+
+def test_a_handler_learns_the_layer_and_may_call_torch_itself():
+    layers = []
+
+    def handler(layer, q, k, v, *rest):
+        layers.append((layer, rest))
+        return -F.scaled_dot_product_attention(q, k, v)
+
+    pipe = SimpleNamespace(unet=torch.nn.Sequential(Block()))
+    with intercept(pipe, handler):
+        assert torch.equal(pipe.unet(X), -exact())
+    assert layers == [("unet.0", (None, 0.0, False, None, False))]
+
+
+class TestProfile:
+    @pytest.fixture
+    def model(self):
+        return torch.nn.ModuleList([Block(), Block(), Block()])
+
+    def test_each_layer_gets_its_precision(self, model, tmp_path):
+        path = tmp_path / "profile.json"
+        Profile({"model.0": Precision(pv="fp16"), "model.1": None}).save(path)
+        with patch_diffusers(model, always=True, strict=True, profile=path) as patch:
+            outs = [block(X) for block in model]
+        assert all(map(torch.equal, outs, (quantized(pv_dtype="fp16"), exact(), exact())))
+        assert patch.stats.exact == {CHOSEN_EXACT: 1, NOT_TUNED: 1}
+
+    def test_one_for_another_model_patches_nothing(self, model):
+        with pytest.raises(ProfileError, match=r"model\.7"):
+            patch_diffusers(model, always=True, profile=Profile({"model.7": None}))
+        assert torch.equal(model[0](X), exact())
+
+    def test_a_precision_beside_it_is_refused(self, model):
+        with pytest.raises(ValueError, match="pv_dtype='fp8'"):
+            patch_diffusers(model, profile=Profile({"model.0": None}), pv_dtype="fp8")
