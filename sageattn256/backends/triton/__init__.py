@@ -1,5 +1,4 @@
-"""The Triton backend: the reference's steps, under the same names, as five small kernels and one
-large one. `plan.py` launches them and `tiles.py` sizes them."""
+"""The reference's steps, under the same names, in Triton. `plan.py` launches them in order."""
 
 import torch
 
@@ -14,5 +13,5 @@ _INTERPRETED_AS = (9, 0)
 def prepare(problem: Problem, precision: Precision) -> Launch:
     on_gpu = problem.device.type == "cuda"
     capability = torch.cuda.get_device_capability(problem.device) if on_gpu else _INTERPRETED_AS
-    tiles = choose_tiles(capability, padded_head_dim(problem.head_dim), precision)
-    return Plan(problem, precision, tiles)
+    width, masked = padded_head_dim(problem.head_dim), problem.mask is not None
+    return Plan(problem, precision, choose_tiles(capability, width, precision, masked))

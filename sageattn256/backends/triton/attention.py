@@ -61,6 +61,7 @@ def attend(
     mask_varies: tl.tensor,
     wants_lse: tl.tensor,
     ACCUMULATOR: tl.constexpr,
+    P_FORMAT: tl.constexpr,
     P_LIMIT: tl.constexpr,
     OUT_LIMIT: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -94,7 +95,7 @@ def attend(
     chunk_type: tl.constexpr = tl.float16 if ACCUMULATOR == "fp16" else tl.float32
     chunks = ()
     for _ in tl.static_range(CHUNKS):
-        chunks = chunks + (tl.zeros([QUERIES, CHANNELS], chunk_type),)
+        chunks += (tl.zeros([QUERIES, CHANNELS], chunk_type),)
 
     for tile in range(tiles):
         index = first + tile
@@ -103,12 +104,16 @@ def attend(
         k = _load_block(k8, index, KEYS, WIDTH)
         values = ()
         for chunk in tl.static_range(CHUNKS):
-            values = values + (_load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
+            values += (_load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
         scores = tl.dot(q, tl.trans(k))
 
-        if (tile < unmasked) & (tl.minimum(k_shared, v_shared) > 0):
-            p, tile_top, tile_total, tile_unit, tile_sum = even_weights(
-                scores, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
+        even = (tile < unmasked) & (tl.minimum(k_shared, v_shared) > 0)
+        best = tl.max(scores, 1)
+        even_top = best.to(tl.float32) * (q_scale * k_shared)
+        if even:
+            tile_top = even_top
+            p, tile_total, tile_unit, tile_sum = even_weights(
+                scores, best, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
             )
         else:
             key = tile * KEYS + tl.arange(0, KEYS)
@@ -120,10 +125,17 @@ def attend(
                 logits = apply_mask(logits, tl.load(pointers, (key < keys)[None, :], other=0))
             last = tl.where(causal, tl.minimum(query, keys - 1), keys - 1) - tile * KEYS
             logits = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], logits, -INF)
-            p, tile_top, tile_total, tile_unit, tile_sum = uneven_weights(
-                logits, tl.load(scales.value + first * KEYS + key), P_LIMIT, values[0].dtype
+            tile_top = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so that -inf - top is -inf
+            p, tile_total, tile_unit, tile_sum = uneven_weights(
+                logits,
+                tile_top,
+                tl.load(scales.value + first * KEYS + key),
+                P_LIMIT,
+                values[0].dtype,
             )
-        p = pack_weights(p, values[0].dtype)
+        # Triton gives each warp whole rows only if the two products are linked outside the branch.
+        tile_top = tl.where(even, even_top, tile_top)
+        p = pack_weights(p, P_FORMAT, values[0].dtype)
 
         new_top = tl.maximum(top, tile_top)
         decay, weight = exp(top - new_top), exp(tile_top - new_top)
@@ -136,7 +148,7 @@ def attend(
             product = _product(
                 p, values[chunk], scales.value_sums, index * CHUNKS + chunk, ACCUMULATOR
             )
-            merged = merged + (merge(chunks[chunk], product, one, other),)
+            merged += (merge(chunks[chunk], product, one, other),)
         chunks = merged
 
     blind = total == 0

@@ -27,5 +27,12 @@ def low_byte(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return low_byte(x + ROUNDER) if dtype == tl.int8 else x.to(dtype)
+def round_to(x: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """`dtype` is the format's own, or float16 for widened integers."""
+    if dtype == tl.int8:
+        rounded = low_byte(x + ROUNDER)
+    elif FORMAT == "int8":
+        rounded = (x + ROUNDER - ROUNDER).to(dtype)
+    else:
+        rounded = x.to(dtype)
+    return rounded

@@ -74,20 +74,23 @@ class Plan:
             yield Step(statistics.gather_statistics, grid, arguments, options)
 
         q8, k8, v8, scales = self._workspace()
+        qk_scales = scales._replace(value_sums=None)  # the same variants for every PV format
+        qk_format = {"FORMAT": precision.qk, "LIMIT": recipe.QK_LIMIT[precision.qk]}
+        v_format = {"FORMAT": precision.pv, "LIMIT": recipe.V_LIMIT[precision.pv]}
         query_grid = (problem.batch * problem.heads * triton.cdiv(problem.queries, tiles.queries),)
         yield Step(
             quantize_queries,
             query_grid,
-            (q, q8, scales._replace(value_sums=None), table, sizes, head_dim, problem.scale),
-            {"LIMIT": recipe.QK_LIMIT[precision.qk], "TILE": tiles.queries, "WIDTH": width},
+            (q, q8, qk_scales, table, sizes, head_dim, problem.scale),
+            {**qk_format, "TILE": tiles.queries, "WIDTH": width},
         )
         key_grid = (all_kv_heads * triton.cdiv(problem.keys, tiles.keys),)
         warps = max(4, tiles.keys * width // _QUANTIZED_PER_WARP)
-        for kernel, x, x8, own, limit in (
-            (quantize_keys, k, k8, scales._replace(value_sums=None), recipe.QK_LIMIT[precision.qk]),
-            (quantize_values, v, v8, scales, recipe.V_LIMIT[precision.pv]),
+        for kernel, x, x8, own, number_format in (
+            (quantize_keys, k, k8, qk_scales, qk_format),
+            (quantize_values, v, v8, scales, v_format),
         ):
-            options = {"LIMIT": limit, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
+            options = {**number_format, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
             yield Step(kernel, key_grid, (x, x8, own, table, live, sizes, head_dim), options)
 
         out = self._tokens(strided(tensors.out, problem.out))
@@ -100,6 +103,7 @@ class Plan:
             (*blocks, scales, table, mask, out, lse, sizes, head_dim, *flags),
             {
                 "ACCUMULATOR": precision.accum,
+                "P_FORMAT": precision.pv,
                 "P_LIMIT": recipe.P_LIMIT[precision.pv],
                 "OUT_LIMIT": torch.finfo(problem.out.dtype).max,
                 "QUERIES": tiles.queries,
@@ -136,7 +140,8 @@ class Plan:
         problem, tiles, width = self.problem, self.tiles, self.width
         of_queries = problem.heads * tiles_per_head(problem, problem.q, tiles.queries)
         of_keys = problem.kv_heads * tiles_per_head(problem, problem.k, tiles.keys)
-        qk, pv = STORAGE[self.precision.qk], STORAGE[self.precision.pv]
+        storage = STORAGE | {"int8": torch.float16} if tiles.widened else STORAGE
+        qk, pv = storage[self.precision.qk], storage[self.precision.pv]
         scales = Scales(
             query=self._empty(of_queries, tiles.queries),
             lse_shift=self._empty(of_queries, tiles.queries),

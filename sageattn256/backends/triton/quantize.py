@@ -66,8 +66,12 @@ def _store_rows(out: tl.tensor, rows: tl.tensor, x: tl.tensor) -> None:
 
 
 @triton.jit
-def _scaled(x: tl.tensor, factor: tl.tensor, finite: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return round_to(tl.where(finite[:, None], x * factor[:, None], 0.0), dtype)
+def _scaled(
+    x: tl.tensor, factor: tl.tensor, finite: tl.tensor, FORMAT: tl.constexpr, out: tl.tensor
+) -> tl.tensor:
+    return round_to(
+        tl.where(finite[:, None], x * factor[:, None], 0.0), FORMAT, out.dtype.element_ty
+    )
 
 
 @triton.jit
@@ -79,6 +83,7 @@ def quantize_queries(
     sizes: Sizes,
     head_dim: tl.tensor,
     logit_scale: tl.tensor,
+    FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -103,13 +108,13 @@ def quantize_queries(
             x = load_rows(q, rows, query < queries, channels, head_dim)
             each = known + channels[None, :]
             balance = tl.load(each + K_SPREAD * WIDTH) / tl.load(each + Q_SPREAD * WIDTH)
-            quarters = quarters + (x * (balance * _HADAMARD_NORM),)
+            quarters += (x * (balance * _HADAMARD_NORM),)
             shift += x * tl.load(each + K_MEAN * WIDTH)
         rotated = rotate(quarters)
         size, finite = row_sizes(rotated)
         scale = tl.maximum(size * (1 / LIMIT), _QK_SCALE_FLOOR)
         factor = tl.where(logit_scale < 0, -1.0, 1.0) / scale
-        _store_rows(out, base + query, _scaled(rotated, factor, finite, out.dtype.element_ty))
+        _store_rows(out, base + query, _scaled(rotated, factor, finite, FORMAT, out))
         scale = tl.where(finite, scale * tl.abs(logit_scale), INF - INF)
         tl.store(scales.query + base + query, scale)
         tl.store(scales.lse_shift + base + query, tl.sum(shift, 1) * logit_scale)
@@ -154,6 +159,7 @@ def quantize_keys(
     live: "Live | None",
     sizes: Sizes,
     head_dim: tl.tensor,
+    FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -172,13 +178,13 @@ def quantize_keys(
         each = known + channels[None, :]
         x = load_rows(k, rows, key < keys, channels, head_dim) - tl.load(each + K_MEAN * WIDTH)
         balance = tl.load(each + Q_SPREAD * WIDTH) / tl.load(each + K_SPREAD * WIDTH)
-        quarters = quarters + (x * (balance * _HADAMARD_NORM),)
+        quarters += (x * (balance * _HADAMARD_NORM),)
     rotated = rotate(quarters)
 
     alive = _alive(live, sizes, entry, head, key, keys)
     scale, finite, shared = group_scales(rotated, alive, LIMIT, _QK_SCALE_FLOOR)
     first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
-    _store_rows(out, first * TILE + key, _scaled(rotated, 1 / scale, finite, out.dtype.element_ty))
+    _store_rows(out, first * TILE + key, _scaled(rotated, 1 / scale, finite, FORMAT, out))
     tl.store(scales.key + first * TILE + key, tl.where(finite, scale, INF - INF))
     tl.store(scales.shared + (first + tile) * 2, shared)
 
@@ -199,6 +205,7 @@ def quantize_values(
     live: "Live | None",
     sizes: Sizes,
     head_dim: tl.tensor,
+    FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -219,7 +226,7 @@ def quantize_values(
 
     alive = _alive(live, sizes, entry, head, key, keys)
     scale, finite, shared = group_scales(x, alive, LIMIT, _V_SCALE_FLOOR)
-    rounded = _scaled(x, 1 / scale, finite, out.dtype.element_ty)
+    rounded = _scaled(x, 1 / scale, finite, FORMAT, out)
     first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
     stored = tl.trans(rounded)
     if out.dtype.element_ty != tl.float16:

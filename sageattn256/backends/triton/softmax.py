@@ -1,8 +1,8 @@
 """The softmax of one tile, and its merge into the running output.
 
-A tile's P fills its format in every row. Both ways to make it return P; the largest logit; and,
-relative to that logit, the sum of unrounded weights, the weight in the output of a P of 1, and
-the sum of the unrounded P.
+A tile's P fills its format in every row. Both ways to make it return P and, relative to the row's
+largest logit in the tile: the sum of the weights, what a P of 1 is worth in the output, and the
+sum of P. The sums are taken before rounding.
 """
 
 import math
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ... import recipe
-from .formats import FLOAT_MAX, ROUNDER, low_byte
+from .formats import ROUNDER, low_byte, round_to
 from .quantize import operand_order
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -33,15 +33,16 @@ def _stretch(p: tl.tensor, factor: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def pack_weights(p: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def pack_weights(p: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Apart from the two ways to make P, since bytes that leave a branch get unpacked."""
-    packed = low_byte(p) if dtype == tl.int8 else p.to(dtype)
+    packed = low_byte(p) if dtype == tl.int8 else round_to(p, FORMAT, dtype)
     return packed if dtype == tl.float16 else operand_order(packed)
 
 
 @triton.jit
 def even_weights(
     scores: tl.tensor,
+    best: tl.tensor,
     scale: tl.tensor,
     v_scale: tl.tensor,
     LIMIT: tl.constexpr,
@@ -51,7 +52,6 @@ def even_weights(
     # A float P's limit is a power of two, which the exponent takes in for free.
     LIFT: tl.constexpr = 0 if dtype == tl.int8 else _FLOAT_LIFT
     GAIN: tl.constexpr = 2.0**LIFT
-    best = tl.max(scores, 1)
     rate = scale * _LOG2_E
     if scores.dtype == tl.int32:
         # One integer addition gives the float 2^24 + score - best. The offset that takes 2^24 out
@@ -63,23 +63,21 @@ def even_weights(
         p = tl.exp2((scores - best[:, None]) * rate[:, None] + LIFT)
     total = tl.sum(p, 1) * (1 / GAIN)
     unit = tl.zeros_like(total) + v_scale * (1 / LIMIT)
-    top = tl.maximum(best.to(tl.float32) * scale, -FLOAT_MAX, tl.PropagateNan.ALL)
-    return _stretch(p, LIMIT / GAIN, dtype), top, total, unit, total * LIMIT
+    return _stretch(p, LIMIT / GAIN, dtype), total, unit, total * LIMIT
 
 
 @triton.jit
 def uneven_weights(
-    logits: tl.tensor, v_scale: tl.tensor, LIMIT: tl.constexpr, dtype: tl.constexpr
+    logits: tl.tensor, top: tl.tensor, v_scale: tl.tensor, LIMIT: tl.constexpr, dtype: tl.constexpr
 ) -> tuple:
     """For any tile. Each key's V scale moves into P."""
-    top = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # finite, so that -inf - top is -inf
     p = exp(logits - top[:, None])
     total = tl.sum(p, 1)
     weighted = p * v_scale[None, :]
     unit = tl.maximum(tl.max(weighted, 1), 1e-30) * (1 / LIMIT)
     factor = 1 / unit
     p = _stretch(weighted, factor[:, None], dtype)
-    return p, top, total, unit, tl.sum(weighted, 1) * factor
+    return p, total, unit, tl.sum(weighted, 1) * factor
 
 
 @triton.jit
@@ -99,7 +97,7 @@ def merge_factors(
     if ACCUMULATOR == "fp16":
         # A weighted mean of the stored V cannot overflow, and never stalls as a long sum would.
         new_unit = mass * (1 / _FP16_HEADROOM)
-        first = (_FP16_HEADROOM / tl.maximum(tile_sum, 1.0)).to(tl.float16)
+        first = (1 / tl.maximum(tile_sum, 1.0) * _FP16_HEADROOM).to(tl.float16)
         second = (tile_mass / tl.maximum(mass, _SMALLEST_UNIT)).to(tl.float16)
     else:
         # In the tile's own unit a merge is one multiply-add. A tile too faint to show in float32

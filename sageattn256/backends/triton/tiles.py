@@ -1,6 +1,6 @@
 """The table of the attention kernel's tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...architectures import Capability
 from ...recipe import Precision
@@ -14,24 +14,33 @@ class Tiles:
     warps: int
     stages: int  # key tiles in shared memory
     descriptors: bool = False  # load through the tensor memory accelerator
+    # Triton gives tcgen05 no integers. In float16, summed in float32, they are just as exact.
+    widened: bool = False
 
 
-# (family, padded head_dim): tiles for 8-bit V, then for 16-bit V.
-TILES = {
-    ("mma", 64): (Tiles(128, 64, 64, 4, 3), Tiles(128, 64, 64, 4, 3)),
-    ("mma", 128): (Tiles(64, 64, 128, 4, 3), Tiles(64, 64, 128, 4, 2)),
-    ("mma", 256): (Tiles(64, 32, 64, 4, 3), Tiles(64, 32, 64, 4, 3)),
-    ("wgmma", 64): (Tiles(64, 128, 64, 4, 3, True), Tiles(64, 128, 64, 4, 3, True)),
-    ("wgmma", 128): (Tiles(64, 128, 128, 4, 3, True), Tiles(64, 128, 128, 4, 2, True)),
-    ("wgmma", 256): (Tiles(128, 128, 128, 8, 3, True), Tiles(128, 64, 128, 8, 3, True)),
-    ("tcgen05", 64): (Tiles(128, 64, 64, 4, 2, True), Tiles(128, 64, 64, 4, 2, True)),
-    ("tcgen05", 128): (Tiles(128, 64, 128, 8, 2, True), Tiles(128, 64, 128, 8, 2, True)),
-    ("tcgen05", 256): (Tiles(128, 64, 128, 8, 2, True), Tiles(128, 64, 128, 8, 2, True)),
+# By (family, padded head_dim, PV format, accumulator). The longest key that matches wins.
+TILES: dict[tuple[str | int, ...], Tiles] = {
+    ("mma", 64): Tiles(128, 64, 64, 8, 3),
+    ("mma", 128): Tiles(64, 64, 64, 4, 3),
+    ("mma", 256): Tiles(64, 32, 64, 4, 3),
+    ("wgmma", 64): Tiles(64, 128, 64, 4, 3, descriptors=True),
+    ("wgmma", 128): Tiles(64, 128, 128, 4, 3, descriptors=True),
+    ("wgmma", 128, "fp16"): Tiles(64, 64, 128, 4, 3, descriptors=True),
+    ("wgmma", 256): Tiles(128, 128, 64, 8, 3, descriptors=True),
+    ("wgmma", 256, "fp8", "fp16"): Tiles(128, 128, 256, 8, 3, descriptors=True),
+    ("wgmma", 256, "fp16"): Tiles(128, 64, 128, 8, 3, descriptors=True),
+    ("tcgen05", 64): Tiles(128, 64, 64, 4, 3, descriptors=True, widened=True),
+    ("tcgen05", 128): Tiles(128, 64, 128, 8, 3, descriptors=True, widened=True),
+    ("tcgen05", 256): Tiles(128, 64, 128, 8, 2, descriptors=True, widened=True),
 }
 # By major compute capability. The others take "mma", which fits 99 KiB of shared memory.
 _FAMILIES = {9: "wgmma", 10: "tcgen05"}
 
 
-def choose_tiles(capability: Capability, width: int, precision: Precision) -> Tiles:
-    narrow, wide = TILES[_FAMILIES.get(capability[0], "mma"), width]
-    return wide if precision.pv == "fp16" else narrow
+def choose_tiles(
+    capability: Capability, width: int, precision: Precision, masked: bool = False
+) -> Tiles:
+    key = (_FAMILIES.get(capability[0], "mma"), width, precision.pv, precision.accum)
+    tiles = TILES.get(key) or TILES.get(key[:3]) or TILES[key[:2]]
+    # A tile of the mask takes registers and shared memory too.
+    return replace(tiles, keys=min(tiles.keys, 64)) if masked else tiles

@@ -1,0 +1,60 @@
+"""The Triton kernels compile for each architecture, and use it as intended. No GPU is needed."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from triton_compiler import build, resources, steps
+
+from sageattn256.architectures import ARCHITECTURES, KIB
+from sageattn256.recipe import Precision
+
+HOPPER, BLACKWELL = (9, 0), (10, 0)
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision"),
+    [
+        ((8, 0), Precision()),
+        ((8, 6), Precision("int8", "fp16", "fp32")),
+        ((8, 9), Precision("fp8", "fp8", "fp16+fp32")),
+        ((12, 0), Precision("int8", "fp8", "fp16")),
+    ],
+    ids=str,
+)
+def test_attention_fits_each_mma_architecture(capability, precision):
+    kernel = build(capability, steps(capability, precision)[-1])
+    assert kernel.metadata.shared <= ARCHITECTURES[capability].shared_memory
+    assert "warpsPerCTA = [4, 1], instrShape" in kernel.asm["ttgir"]  # a warp has whole rows
+    half_sums = ".row.col.f16." in kernel.asm["ptx"]
+    assert half_sums == (precision.accum != "fp32")
+
+
+def test_hopper_overlaps_its_loads_and_sums_in_fp16_without_spills():
+    kernel = build(HOPPER, steps(HOPPER, Precision("int8", "fp8", "fp16"))[-1])
+    ptx = kernel.asm["ptx"]
+    assert "k32.s32.s8.s8" in ptx and "k32.f16.e4m3.e4m3" in ptx and "mma.sync" not in ptx
+    assert "memdesc<3x128x256xi8" in kernel.asm["ttgir"]  # three tiles of K in flight
+    assert kernel.metadata.shared <= ARCHITECTURES[HOPPER].shared_memory
+    assert resources(kernel)[1] == 0
+
+
+def test_sm100_uses_tcgen05_within_its_tensor_memory():
+    kernel = build(BLACKWELL, steps(BLACKWELL, Precision())[-1])
+    assert "tcgen05.mma" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
+    assert 0 < kernel.metadata.tmem_size <= 512
+    assert kernel.metadata.shared <= 227 * KIB
+
+
+def test_every_step_of_a_packed_and_masked_call_compiles_without_spills():
+    mask = torch.ones(256, 256, dtype=torch.bool)
+    launches = steps(HOPPER, Precision(), head_dim=64, mask=mask, packed=True)
+    assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 7
+
+
+def test_other_lengths_reuse_the_kernels():
+    def hashes(tokens):
+        return [build(HOPPER, step).hash for step in steps(HOPPER, Precision(), 64, tokens)[1:3]]
+
+    assert hashes(1) == hashes(77) == hashes(256)

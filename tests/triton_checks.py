@@ -1,0 +1,169 @@
+"""The Triton kernels in Triton's interpreter. test_triton_interpreted.py runs this file."""
+
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+import triton_interpreter
+
+from sageattn256 import arguments, recipe, sageattn, sageattn_varlen
+from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.backends.triton.plan import Plan
+from sageattn256.backends.triton.tiles import choose_tiles
+from sageattn256.problem import Tensors
+
+triton_interpreter.mend()
+
+LIMITS = {"int8": 0.02, "fp8": 0.045, "fp16": 0.015}
+HALF_SUMS = recipe.Precision("int8", "fp8", "fp16")
+
+
+def normal(queries=20, keys=140, head_dim=24, heads=1, kv_heads=1, batch=1):
+    q = torch.randn(batch, heads, queries, head_dim)
+    return q.half(), *torch.randn(2, batch, kv_heads, keys, head_dim).half()
+
+
+def attend(q, k, v, **options):
+    return sageattn(q, k, v, backend="triton", **options)
+
+
+def error(q, k, v, precision=None, **options):
+    out = attend(q, k, v, **options, **(precision.options() if precision else {}))
+    return relative_error(out, exact_attention(q, k, v, **options))
+
+
+@pytest.fixture
+def poisoned_memory():
+    """torch.empty then gives NaN and the largest integers."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("precision", recipe.PRECISIONS, ids=str)
+def test_each_precision_errs_as_the_reference_does(precision, poisoned_memory):
+    q, k, v = normal(queries=64, head_dim=64)
+    v += 1
+    reference = sageattn(q, k, v, backend="reference", **precision.options())
+    expected = relative_error(reference, exact_attention(q, k, v))
+    assert error(q, k, v, precision) == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
+def test_each_family_of_tiles_at_head_dim_256(capability, poisoned_memory):
+    q, k, v = normal(head_dim=256)
+    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    out, precision = torch.empty_like(q), recipe.Precision()
+    Plan(problem, precision, choose_tiles(capability, 256, precision))(Tensors(q, k, v, out))
+    assert relative_error(out, exact_attention(q, k, v)) < LIMITS["int8"]
+
+
+def test_fp16_sums_hold_the_largest_products():
+    q, k, v = normal(queries=2, keys=384)
+    v = torch.full_like(v, 2000).index_fill(2, torch.arange(256, 384), -2000)
+    for accum in ("fp16", "fp16+fp32"):
+        assert error(q * 0, k, v, recipe.Precision("int8", "fp16", accum)) < 0.005
+
+
+def test_causal_grouped_heads_with_a_negative_scale_and_their_lse():
+    q, k, v = normal(queries=200, keys=200, heads=2)
+    k += 3
+    out, lse = attend(q, k, v, is_causal=True, sm_scale=-0.2, return_lse=True)
+    assert relative_error(out, exact_attention(q, k, v, is_causal=True, sm_scale=-0.2)) < 0.02
+    logits = (q.double() @ k.double().mT * -0.2).masked_fill(torch.ones(200, 200).triu(1) > 0, -1e9)
+    assert (lse - logits.logsumexp(-1)).abs().max() < 0.05
+
+
+def test_mixed_dtypes_and_any_strides():
+    q, k, v = normal(keys=30, heads=2, kv_heads=2, batch=2)
+    q = q.bfloat16().mT.contiguous().mT
+    k = k.float().transpose(1, 2).contiguous().transpose(1, 2)
+    assert error(q, k, v[:1].expand_as(v)) < LIMITS["int8"]
+
+
+def test_offsets_beyond_32_bits():
+    _, k, _ = normal(keys=3)
+    spread_out = torch.empty_strided(k.shape, (0, 0, 2**30 + 16, 1), dtype=k.dtype).copy_(k)
+    assert torch.equal(attend(spread_out, spread_out, spread_out), attend(k, k, k))
+
+
+@pytest.mark.parametrize("hide", [False, -math.inf, -60000.0], ids=str)
+def test_what_masked_keys_hold_changes_nothing(hide, poisoned_memory):
+    q, k, v = normal(keys=300)
+    keep = (torch.arange(300) >= 100).view(1, -1)
+    mask = keep if hide is False else torch.zeros(1, 300).masked_fill(~keep, hide)
+    clean = attend(q, k, v, attn_mask=mask)
+    k[:, :, :100], v[:, :, :100] = k[:, :, :100] * 100, 60000 if hide == -60000 else math.nan
+    assert torch.equal(attend(q, k, v, attn_mask=mask), clean)
+    assert relative_error(clean, exact_attention(q, k[:, :, 100:], v[:, :, 100:])) < LIMITS["int8"]
+
+
+def test_a_padding_mask_of_each_query_head():
+    mask = torch.arange(140) >= torch.tensor([0, 70]).view(2, 1, 1)
+    assert error(*normal(heads=2), attn_mask=mask) < LIMITS["int8"]
+
+
+@pytest.mark.parametrize("precision", [recipe.Precision(), HALF_SUMS], ids=str)
+def test_a_transposed_bias_with_blind_and_flat_rows(precision):
+    q, k, v = normal(queries=40)
+    bias = torch.randn(140, 40).mT
+    bias[3], bias[5] = -math.inf, torch.finfo(torch.float32).min
+    out, lse = attend(q, k, v, attn_mask=bias, return_lse=True, **precision.options())
+    assert relative_error(out, exact_attention(q, k, v, attn_mask=bias)) < LIMITS[precision.pv]
+    assert not out[0, 0, 3].any() and lse[0, 0, 3] == -math.inf
+    assert relative_error(out[0, 0, 5], v[0, 0].double().mean(0)) < 2 * LIMITS[precision.pv]
+
+
+@pytest.mark.parametrize("precision", [recipe.Precision(), HALF_SUMS], ids=str)
+def test_non_finite_tokens_spoil_only_the_rows_that_see_them(precision):
+    q, k, v = normal(queries=150, keys=150)
+    q[0, 0, 130, 1], v[0, 0, 140, 2], k[0, 0, 145, 3] = math.nan, math.inf, math.nan
+    out = attend(q, k, v, is_causal=True, **precision.options())
+    assert out[0, 0].isnan().any(1).nonzero().flatten().tolist() == [130, *range(140, 150)]
+    expected = exact_attention(*(x[:, :, :130] for x in (q, k, v)), is_causal=True)
+    assert relative_error(out[:, :, :130], expected) < LIMITS[precision.pv]
+
+
+def test_huge_logits_pick_one_key():
+    _, k, v = normal(keys=128)
+    k = torch.nn.functional.normalize(k.float(), dim=-1)
+    assert error(k[:, :, :20] * 1e12, k, v) < LIMITS["int8"]
+
+
+def test_the_output_is_clamped():
+    q, k, v = normal(keys=20)
+    assert (attend(q, k, v.float() - 1e6) == -65504).all()
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_sequences(causal, poisoned_memory):
+    query_starts, key_starts = [0, 70, 70, 75, 80], [0, 130, 135, 135, 160]
+    q, k, v = (x[0].transpose(0, 1) for x in normal(80, 160))
+    mask = torch.rand(4, 1, 70, 130) > 0.2
+    starts = map(torch.tensor, (query_starts, key_starts))
+    out = sageattn_varlen(q, k, v, *starts, 70, 130, causal, attn_mask=mask, backend="triton")
+    assert not out[70:75].any()
+    for i, (rows, keys) in enumerate(
+        zip(pairwise(query_starts), pairwise(key_starts), strict=True)
+    ):
+        if i in (0, 3):
+            own = [
+                x[slice(*span)].transpose(0, 1)[None]
+                for x, span in ((q, rows), (k, keys), (v, keys), (out, rows))
+            ]
+            own_mask = mask[i, :, : own[0].shape[2], : own[1].shape[2]]
+            expected = exact_attention(*own[:3], is_causal=causal, attn_mask=own_mask)
+            assert relative_error(own[3], expected) < LIMITS["int8"]
+
+
+def test_unchecked_starts_are_clamped():
+    q, k, v = (x[0].transpose(0, 1) for x in normal(20, 20))
+    problem = arguments.describe(q, k, v, None, arguments.PACKED, False, None, (2, 20, 20), True)
+    plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision()))
+    starts = torch.tensor([-5, 10**9, 3], dtype=torch.int32)
+    padded = torch.zeros(60, 1, 24, dtype=q.dtype)
+    plan(Tensors(q, k, v, padded[20:40], None, None, starts, starts))
+    expected = exact_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)))
+    assert relative_error(padded[20:40, 0], expected[0, 0]) < LIMITS["int8"]
+    assert not padded[:20].any() and not padded[40:].any()

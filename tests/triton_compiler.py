@@ -1,0 +1,72 @@
+"""Compile the Triton backend's launches for a GPU that is not there."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sageattn256 import arguments, recipe
+from sageattn256.backends.triton.plan import Plan
+from sageattn256.backends.triton.tiles import choose_tiles
+from sageattn256.problem import Tensors
+
+
+@contextmanager
+def absent_gpu(capability):
+    """Stand in for the driver, so that Triton specialises a launch just as it would on the GPU."""
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    previous = triton.runtime.driver._active
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+    )
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(previous)
+
+
+def steps(
+    capability,
+    precision,
+    head_dim=256,
+    tokens=256,
+    mask=None,
+    packed=False,
+    tiles=None,
+    dtype=torch.bfloat16,
+):
+    """The launches of a call with two heads."""
+    shape = (tokens, 2, head_dim) if packed else (1, 2, tokens, head_dim)
+    x = torch.empty(shape, dtype=dtype)
+    layout, sequences = (arguments.PACKED, (1, tokens, tokens)) if packed else ("HND", None)
+    starts = torch.tensor([0, tokens], dtype=torch.int32) if packed else None
+    problem = arguments.describe(x, x, x, mask, layout, False, None, sequences, True)
+    width = recipe.padded_head_dim(head_dim)
+    tiles = tiles or choose_tiles(capability, width, precision, mask is not None)
+    return list(
+        Plan(problem, precision, tiles).steps(Tensors(x, x, x, x, None, mask, starts, starts))
+    )
+
+
+def build(capability, step):
+    with absent_gpu(capability):
+        return step.kernel.warmup(*step.arguments, grid=step.grid, **step.options)
+
+
+def resources(kernel):
+    """Registers a thread, and bytes of them spilled."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups()))
