@@ -3,8 +3,8 @@
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -14,24 +14,6 @@ from sageattn256 import arguments, recipe
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
 from sageattn256.problem import Tensors
-
-
-@contextmanager
-def absent_gpu(capability):
-    """Stand in for the driver, so that Triton specialises a launch just as it would on the GPU."""
-    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
-    previous = triton.runtime.driver._active
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: capability,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: target,
-        )
-    )
-    try:
-        yield
-    finally:
-        triton.runtime.driver.set_active(previous)
 
 
 def steps(
@@ -58,7 +40,13 @@ def steps(
 
 
 def build(capability, step):
-    with absent_gpu(capability):
+    """A stand-in for the driver lets Triton specialise the launch just as it would on the GPU."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", 10 * capability[0] + capability[1], 32),
+    )
+    with mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)):
         return step.kernel.warmup(*step.arguments, grid=step.grid, **step.options)
 
 

@@ -93,7 +93,7 @@ def attend(
     top = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     total, unit, mass = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
     chunk_type: tl.constexpr = tl.float16 if ACCUMULATOR == "fp16" else tl.float32
-    chunks = ()
+    chunks: tl.tuple = ()
     for _ in tl.static_range(CHUNKS):
         chunks += (tl.zeros([QUERIES, CHANNELS], chunk_type),)
 
@@ -102,7 +102,7 @@ def attend(
         k_shared = tl.load(scales.shared + index * 2)
         v_shared = tl.load(scales.shared + index * 2 + 1)
         k = _load_block(k8, index, KEYS, WIDTH)
-        values = ()
+        values: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             values += (_load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
         scores = tl.dot(q, tl.trans(k))
@@ -143,7 +143,7 @@ def attend(
         unit, mass, one, other = merge_factors(
             unit * decay, mass * decay, tile_unit * weight, tile_sum, ACCUMULATOR
         )
-        merged = ()
+        merged: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             product = _product(
                 p, values[chunk], scales.value_sums, index * CHUNKS + chunk, ACCUMULATOR

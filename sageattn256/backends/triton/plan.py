@@ -66,7 +66,11 @@ class Plan:
         all_kv_heads = problem.batch * problem.kv_heads
         table = self._empty(all_kv_heads, statistics.ROWS.value, width)
         centre_all_values = int(precision.pv != "fp8")
-        options = {"TILE": tiles.keys if live else 0, "WIDTH": width, "num_warps": width // 16}
+        options: dict[str, Any] = {
+            "TILE": tiles.keys if live else 0,
+            "WIDTH": width,
+            "num_warps": width // 16,
+        }
         one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
         for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
             arguments = (*three, live, table, sizes, head_dim, role, centre_all_values)

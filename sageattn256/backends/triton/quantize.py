@@ -101,7 +101,7 @@ def quantize_queries(
     for first in range(tile * TILE, tile * TILE + TILE, _QUERIES_AT_ONCE):
         query = first + tl.arange(0, _QUERIES_AT_ONCE)
         rows = rows_of(q, entry, head, start + query)
-        quarters = ()
+        quarters: tl.tuple = ()
         shift = tl.zeros([_QUERIES_AT_ONCE, WIDTH // 4], tl.float32)
         for quarter in tl.static_range(4):
             channels = quarter * (WIDTH // 4) + tl.arange(0, WIDTH // 4)
@@ -172,7 +172,7 @@ def quantize_keys(
     key = tile * TILE + tl.arange(0, TILE)
     rows = rows_of(k, entry, head, start + key)
     known = statistics_of(table, sizes, entry, head, WIDTH)
-    quarters = ()
+    quarters: tl.tuple = ()
     for quarter in tl.static_range(4):
         channels = quarter * (WIDTH // 4) + tl.arange(0, WIDTH // 4)
         each = known + channels[None, :]
