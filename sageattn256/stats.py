@@ -20,6 +20,7 @@ _Key = tuple[str, tuple[int, ...], int, bool, str]
 
 # A compiled graph can hold only constants, so it finds its Stats by a token.
 _by_token: "weakref.WeakValueDictionary[str, Stats]" = weakref.WeakValueDictionary()
+_released: list[str] = []
 _tokens_lock = threading.Lock()
 
 
@@ -31,8 +32,9 @@ class Stats:
         self._logged: set[str] = set()
         self._lock = threading.Lock()
         with _tokens_lock:
-            # Reusing a free token lets the next patch run the graphs compiled for the last one.
-            self._token = next(t for t in map(str, itertools.count()) if t not in _by_token)
+            # With the last patch's token, the next one can run the graphs compiled for it.
+            unused = (t for t in map(str, itertools.count()) if t not in _by_token)
+            self._token = _released.pop() if _released else next(unused)
             _by_token[self._token] = self
 
     @property
@@ -95,6 +97,7 @@ class Stats:
         with _tokens_lock:
             if _by_token.get(self._token) is self:
                 del _by_token[self._token]
+                _released.append(self._token)
 
 
 def layer_family(layer: str) -> str:

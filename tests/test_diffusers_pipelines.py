@@ -55,12 +55,9 @@ def test_auraflows_pipeline(auraflow):
     assert (patch.stats.quantized, patch.stats.exact) == (STEPS * CALLS["AuraFlow"], {})
     assert 0 < relative_error(image, exact) < 0.01
     assert torch.equal(generate(auraflow), exact)
-    assert (
-        str(patch.stats).splitlines()[-1].split()
-        == (
-            "transformer.single_transformer_blocks.{0-1}.attn 4 (2, 1, 80, 256) x 80"
-            " reference int8/int8/fp32"
-        ).split()
+    assert " ".join(str(patch.stats).splitlines()[-1].split()) == (
+        "transformer.single_transformer_blocks.{0-1}.attn 4 (2, 1, 80, 256) x 80"
+        " reference int8/int8/fp32"
     )
 
 
