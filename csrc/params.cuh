@@ -25,7 +25,7 @@ struct Params {
 
   Strides q_strides, k_strides, v_strides, out_strides, mask_strides;
   i64 tiles_at, scales_at, channels_at, coverage_at, live_at, partials_at, counter_at;
-  int batch, heads, kv_heads, queries, keys, head_dim;
+  int batch, heads, kv_heads, heads_a_kv_head, queries, keys, head_dim;
   int packed_queries, packed_keys;
   int query_blocks, key_tiles;
   int mask_batches, mask_heads, mask_blocks;  // 1 where the mask broadcasts
@@ -42,7 +42,7 @@ struct Params {
     return {q0, nq, k0, causal ? min(nk, nq) : nk};
   }
 
-  DEVICE int kv_head(int head) const { return head / (heads / kv_heads); }
+  DEVICE int kv_head(int head) const { return u32(head) / heads_a_kv_head; }
   DEVICE float& lse_of(int b, int head, int query) const {
     return lse[i64(b * heads + head) * queries + query];
   }
@@ -83,3 +83,19 @@ struct Params {
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py disagrees about the argument");
+
+// A block of queries of one head.
+struct Rows {
+  int b, head, kv_head, first_query;
+  Sequence sequence;
+
+  Rows() = default;
+  // Later queries first: under a causal mask they take longest.
+  DEVICE Rows(const Params& p, u32 block) {
+    const u32 plane = block / p.query_blocks;
+    b = plane / p.heads, head = plane % p.heads, kv_head = p.kv_head(head);
+    first_query = (p.query_blocks - 1 - block % p.query_blocks) * kCtaQ;
+    sequence = p.sequence(b);
+  }
+  DEVICE bool exist() const { return first_query < sequence.queries; }
+};

@@ -16,26 +16,38 @@ struct Octet {
   }
 };
 
-// Channels from head_dim on read as zero.
+// A token's channels from `first` on. Those from head_dim on read as zero.
 template <class T>
-DEVICE Octet<T> load_octet(const T* row, i64 stride, int channel, int head_dim) {
-  Octet<T> x = {};
-  if constexpr (kAligned) {
-    UNROLL for (int i = 0; i < x.kWords; i += 4) {
-      if (channel >= head_dim) continue;
-      const uint4 v = __ldg(reinterpret_cast<const uint4*>(row + channel) + i / 4);
-      x.words[i] = v.x, x.words[i + 1] = v.y, x.words[i + 2] = v.z, x.words[i + 3] = v.w;
+struct Row {
+  const T* start;
+  i64 stride;
+  int left;
+
+  DEVICE Row(const T* token, i64 stride, int first, int head_dim)
+      : start(token + first * (kAligned ? 1 : stride)), stride(stride), left(head_dim - first) {}
+
+  // A last use leaves the L2 cache to the workspace.
+  template <bool kLastUse = true>
+  DEVICE Octet<T> load(int channel = 0) const {
+    Octet<T> x = {};
+    if constexpr (kAligned) {
+      UNROLL for (int i = 0; i < x.kWords; i += 4) {
+        if (channel >= left) continue;
+        const uint4* from = reinterpret_cast<const uint4*>(start + channel) + i / 4;
+        const uint4 v = kLastUse ? __ldcs(from) : __ldg(from);
+        x.words[i] = v.x, x.words[i + 1] = v.y, x.words[i + 2] = v.z, x.words[i + 3] = v.w;
+      }
+    } else {
+      UNROLL for (int i = 0; i < 8; ++i) {
+        if (channel + i >= left) continue;
+        const T value = start[(channel + i) * stride];
+        if constexpr (kSame<T, float32>) x.words[i] = __float_as_uint(value);
+        else x.words[i / 2] |= u32(value.bits) << 16 * (i % 2);
+      }
     }
-  } else {
-    UNROLL for (int i = 0; i < 8; ++i) {
-      if (channel + i >= head_dim) continue;
-      const T value = row[(channel + i) * stride];
-      if constexpr (kSame<T, float32>) x.words[i] = __float_as_uint(value);
-      else x.words[i / 2] |= u32(value.bits) << 16 * (i % 2);
-    }
+    return x;
   }
-  return x;
-}
+};
 
 // Values beyond the type's range are clamped; NaN stays.
 template <class T>

@@ -5,9 +5,9 @@
 // A matrix as the tensor cores want it in shared memory: slabs of at most 128 bytes a row, whose
 // 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
 // loading a tile is a plain copy.
-template <int kRows, int kRowBytes>
+template <int kRows, int kRowBytes, int kWanted = kRowBytes>
 struct Image {
-  static constexpr int kWidth = kRowBytes < 128 ? kRowBytes : 128;
+  static constexpr int kWidth = kWanted < 128 ? kWanted : 128;
   alignas(16) u8 bytes[kRows * kRowBytes];
 
   static DEVICE constexpr u32 unswizzled(u32 row, u32 byte) {
@@ -22,7 +22,10 @@ struct Image {
 
 using QImage = Image<kCtaQ, kDim>;
 using KImage = Image<kCtaK, kDim>;
-using VImage = Image<kDim, kCtaK * kPvBytes>;  // transposed
+#ifndef VWIDTH
+#define VWIDTH (kCtaK * kPvBytes)
+#endif
+using VImage = Image<kDim, kCtaK * kPvBytes, VWIDTH>;  // transposed
 
 struct Tile {
   KImage k;
@@ -45,8 +48,8 @@ struct TileScales {
 
 // The statistics of one KV head, and of the query heads that share it.
 struct alignas(16) Channels {
-  float q_root[kDim], k_root[kDim];  // square roots of the spreads, over their means
-  float q_factor[kDim];              // what Q is multiplied by before it is rotated
+  float q_excess_log2[kDim], k_excess_log2[kDim];  // the spreads, over their means
+  u16 q_factor[kDim];                              // balances Q; in the type that it is rotated in
   float k_mean[kDim], v_mean[kDim], v_spread[kDim];
   float v_factor[kDim], v_offset[kDim];  // (v - mean) / spread as one multiply-add
 };

@@ -16,12 +16,13 @@ QK_LIMIT = {"int8": 127.0, "fp8": 448.0}
 P_LIMIT = {"int8": 255.0, "fp8": 64.0, "fp16": 64.0}
 V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
 
-SAMPLES = 256  # tokens a head that the channel statistics are taken from
+SAMPLES = 64  # tokens a head that the channel statistics are taken from
 OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
 # A channel that is quiet in the sample may be loud elsewhere, so its spread is floored at this
 # share of the mean spread.
 QK_SPREAD_FLOOR = 1 / 128
 V_SPREAD_FLOOR = 1 / 16
+SPREAD_NOISE_LOG2 = 0.3  # spreads are drawn this far towards their mean, against sampling noise
 # A group of keys shares a scale, unless its largest token exceeds its mean or its smallest one
 # by these factors. Then each key gets its own.
 UNEVEN_OVER_MEAN = 3.0

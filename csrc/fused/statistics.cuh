@@ -6,7 +6,7 @@
 
 namespace stats {
 
-constexpr int kThreads = 4 * kDim, kWarps = kThreads / 32;
+constexpr int kThreads = 2 * kDim, kWarps = kThreads / 32;
 constexpr int kLanes = kDim / 8;  // a row
 constexpr int kRowsAtOnce = kThreads / kLanes, kRows = kSamples / kRowsAtOnce;
 static_assert(kThreads >= kSamples, "a thread picks each sample");
@@ -77,46 +77,42 @@ DEVICE void publish(Shared& shared, float x) {
 }
 
 struct Channel {
-  float mean, spread, level;  // level: the mean of all channels' spreads, before their floor
+  float mean;
+  float level, excess_log2;  // the spread: the mean of all channels', and this one's over that
 };
 
 // The statistics of channel threadIdx.x, over the first `samples` tokens in shared.offset.
 template <Centring kCentring, class T>
 DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int samples, float floor) {
-  if (samples == 0) return {0, 1, 1};
+  if (samples == 0) return {0, 1, 0};
   const int channel = threadIdx.x % kLanes * 8;
   auto slot = [&](int row) { return row * kRowsAtOnce + threadIdx.x / kLanes; };
-  auto load = [&](int row) {
-    return load_octet(x + shared.offset[min(slot(row), samples - 1)], stride, channel, head_dim);
-  };
 
   // Tokens that are not finite, or far larger than the typical one, are left out.
   __syncthreads();
-  constexpr int kInFlight = kAligned ? 16 / sizeof(T) : 1;
-  ROLLED for (int first = 0; first < kRows; first += kInFlight) {
-    Octet<T> rows[kInFlight];
-    UNROLL for (int row = 0; row < kInFlight; ++row) rows[row] = load(first + row);
-    UNROLL for (int row = 0; row < kInFlight; ++row) {
-      float size = 0;
-      UNROLL for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(rows[row][i]));
-      size = ptx::log2(across_lanes<MaxNan, kLanes>(size));
-      if (channel == 0) shared.size_log2[slot(first + row)] = size;
-    }
+  Octet<T> rows[kRows];
+  UNROLL for (int row = 0; row < kRows; ++row)
+    rows[row] = Row<T>(x + shared.offset[min(slot(row), samples - 1)], stride, channel, head_dim)
+                    .template load<false>();
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    float size = 0;
+    UNROLL for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(rows[row][i]));
+    size = ptx::log2(across_lanes<MaxNan, kLanes>(size));
+    if (channel == 0) shared.size_log2[slot(row)] = size;
   }
   __syncthreads();
   float sum = 0, count = 0;
   for (int i = lane_index(); i < samples; i += 32)
     if (fabsf(shared.size_log2[i]) < infinity()) sum += shared.size_log2[i], ++count;
-  const float largest = across_lanes<Sum>(sum) / fmaxf(across_lanes<Sum>(count), 1) + kOutlierLog2;
+  const float largest =
+      across_lanes<Sum>(sum) * ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1)) + kOutlierLog2;
   count = 0;
   for (int i = lane_index(); i < samples; i += 32) count += shared.size_log2[i] <= largest;
-  const float share = 1 / fmaxf(across_lanes<Sum>(count), 1);
+  const float share = ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1));
   auto each_kept_value = [&](auto visit) {
-    _Pragma("unroll 2") for (int row = 0; row < kRows; ++row) {
-      const Octet<T> values = load(row);
+    UNROLL for (int row = 0; row < kRows; ++row)
       if (slot(row) < samples && shared.size_log2[slot(row)] <= largest)
-        UNROLL for (int i = 0; i < 8; ++i) visit(i, values[i]);
-    }
+        UNROLL for (int i = 0; i < 8; ++i) visit(i, rows[row][i]);
   };
 
   float mean = 0, means[8] = {};
@@ -145,12 +141,13 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   });
   const float mean_deviation = across_rows<Sum>(shared, typical);
   const float spread = fmaxf(mean_deviation, across_rows<Max>(shared, peak) * 0.2f);
-  publish(shared, spread / head_dim);
+  publish(shared, spread * ptx::reciprocal(head_dim));
   float level = 0;
   UNROLL for (int i = 0; i < kDim; i += 32) level += shared.by_channel[i + lane_index()];
   level = across_lanes<Sum>(level);
-  if (!(level > kQkScaleFloor)) return {mean, 1, 1};
-  return {mean, fmaxf(spread, level * floor), level};
+  if (!(level > kQkScaleFloor)) return {mean, 1, 0};
+  const float excess = ptx::log2(fmaxf(spread * ptx::reciprocal(level), floor));
+  return {mean, level, copysignf(fmaxf(fabsf(excess) - kSpreadNoiseLog2, 0), excess)};
 }
 
 }  // namespace stats
@@ -168,7 +165,7 @@ statistics(const __grid_constant__ Params p) {
   Channels& channels = p.channels(b, kv_head);
 
   if (blockIdx.x % 3 == 0) {
-    const int sharing = p.heads / p.kv_heads;
+    const int sharing = p.heads_a_kv_head;
     const i64 count = i64(sharing) * sequence.queries;
     const int samples = min(count, i64(kSamples));
     if (c < samples) {
@@ -178,7 +175,7 @@ statistics(const __grid_constant__ Params p) {
     }
     const Channel q = measure<Centring::none>(shared, p.q, p.q_strides.channel, p.head_dim, samples,
                                               kQkSpreadFloor);
-    if (c < kDim) channels.q_root[c] = sqrtf(q.spread / q.level);
+    if (c < kDim) channels.q_excess_log2[c] = q.excess_log2;
     return;
   }
 
@@ -190,7 +187,7 @@ statistics(const __grid_constant__ Params p) {
     if (c < samples) shared.offset[c] = p.k_strides.of(b, kv_head, token);
     const Channel k = measure<Centring::all>(shared, p.k, p.k_strides.channel, p.head_dim, samples,
                                              kQkSpreadFloor);
-    if (c < kDim) channels.k_mean[c] = k.mean, channels.k_root[c] = sqrtf(k.spread / k.level);
+    if (c < kDim) channels.k_mean[c] = k.mean, channels.k_excess_log2[c] = k.excess_log2;
   } else {
     constexpr Centring kCentring = kPvFormat == Format::fp8 ? Centring::one_signed : Centring::all;
     if (c < samples) shared.offset[c] = p.v_strides.of(b, kv_head, token);
@@ -198,7 +195,8 @@ statistics(const __grid_constant__ Params p) {
                                          kVSpreadFloor);
     if (c >= kDim) return;
     // The floor keeps the offset finite, and its rounding error below what V itself resolves.
-    const float spread = fmaxf(v.spread, fabsf(v.mean) * 0x1p-20f), factor = 1 / spread;
+    const float spread = fmaxf(v.level * ptx::exp2(v.excess_log2), fabsf(v.mean) * 0x1p-20f);
+    const float factor = ptx::reciprocal(spread);
     channels.v_mean[c] = v.mean, channels.v_spread[c] = spread;
     channels.v_factor[c] = factor, channels.v_offset[c] = -v.mean * factor;
   }

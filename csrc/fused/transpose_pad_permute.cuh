@@ -21,8 +21,8 @@ DEVICE void transpose_pad_permute(const Params& p, const Group& group) {
 
   Octet<VType> raw[4];
   UNROLL for (int i = 0; i < 4; ++i)
-    raw[i] = load_octet(p.v + p.v_strides.of(group.b, group.kv_head, group.token(key(i))),
-                        p.v_strides.channel, channel, p.head_dim);
+    raw[i] = Row<VType>(p.v + p.v_strides.of(group.b, group.kv_head, group.token(key(i))),
+                        p.v_strides.channel, channel, p.head_dim).load();
 
   ptx::wait_for_previous_kernel();
   const Channels& channels = p.channels(group.b, group.kv_head);

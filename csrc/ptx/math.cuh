@@ -43,6 +43,9 @@ DEVICE T opaque(T x) {
   return x;
 }
 
+// The assembler moves no load across this, where it would otherwise hoist them until it spills.
+DEVICE void schedule_fence() { __syncwarp(); }
+
 }  // namespace ptx
 
 struct Sum {

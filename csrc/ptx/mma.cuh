@@ -27,9 +27,17 @@ DEVICE void mma(u32* d, const u32* a, const u32* b) {
   else if constexpr (kFormat == Format::fp8) MMA_WIDE("m16n8k32", "f32.e4m3.e4m3.f32");
   else if constexpr (kHalf) MMA_HALF("m16n8k16", "f16.f16.f16.f16");
   else MMA_WIDE("m16n8k16", "f32.f16.f16.f32");
+}
+
+// The same into float32, for operands of either 16-bit type.
+template <class T>
+DEVICE void mma_16_bit(u32* d, const u32* a, const u32* b) {
+  if constexpr (kSame<T, bfloat16>) MMA_WIDE("m16n8k16", "f32.bf16.bf16.f32");
+  else mma<Format::fp16, false>(d, a, b);
+}
+
 #undef MMA_HALF
 #undef MMA_WIDE
 #undef OPERANDS
-}
 
 }  // namespace ptx

@@ -9,7 +9,7 @@ template <int kWidth>
 struct Descriptor {
   u32 low;
 
-  DEVICE explicit Descriptor(u32 address) : low((address & 0x3ffff) >> 4 | 1 << 16) {}
+  DEVICE explicit Descriptor(u32 address) : low(address >> 4) {}
   DEVICE u64 plus(u32 bytes) const {
     constexpr u32 swizzle = kWidth == 128 ? 1 : kWidth == 64 ? 2 : 3;
     constexpr u32 high = swizzle << 30 | 8 * kWidth >> 4;  // the stride between groups of 8 rows
@@ -57,6 +57,15 @@ DEVICE void wgmma_shared(u32 (&d)[N], u64 a, u64 b) {
   else if constexpr (integer) WGMMA("m64n64k32.s32.s8.s8", 32, "%32, %33, %34", INPUTS);
   else WGMMA("m64n64k32.f32.e4m3.e4m3", 32, "%32, %33, %34, 1, 1", INPUTS);
 #undef INPUTS
+}
+
+// Fills d with the float 16 * x * x, given 128 bytes of the float16 x in shared memory. Strides of
+// zero repeat them over both operands.
+template <int N>
+DEVICE void wgmma_fill(u32 (&d)[N], u32 address) {
+  const u64 x = address >> 4;
+  if constexpr (N == 64) WGMMA("m64n128k16.f32.f16.f16", 64, "%64, %64, 0, 1, 1, 0, 0", "l"(x));
+  else WGMMA("m64n64k16.f32.f16.f16", 32, "%32, %32, 0, 1, 1, 0, 0", "l"(x));
 }
 
 // The same with a in four registers, for 64 columns: 32 words, or 16 of float16 pairs.

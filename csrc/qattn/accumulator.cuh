@@ -50,12 +50,12 @@ struct RunningSum<false> {
   DEVICE void finish() {
     UNROLL for (int r = 0; r < 2; ++r) {
       total[r] = across_lanes<Sum, 4>(total[r]);
-      if (kIntegerPv) offsets[r] = across_lanes<Sum, 4>(offsets[r]) * kVOffset;
       weight[r] = kUnboost * ptx::reciprocal(total[r]);
+      if (kIntegerPv) offsets[r] = across_lanes<Sum, 4>(offsets[r]) * kVOffset * weight[r];
     }
   }
 
-  DEVICE float mean(int i) const { return (sum[i] - offsets[row_of(i)]) * weight[row_of(i)]; }
+  DEVICE float mean(int i) const { return sum[i] * weight[row_of(i)] - offsets[row_of(i)]; }
 };
 
 // In float16. The tiles' weights add up to at most one `unit`, so the sum stays below the largest

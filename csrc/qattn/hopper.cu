@@ -9,7 +9,7 @@
 #include "qattn/output.cuh"
 
 #ifndef TURNS
-#define TURNS 1
+#define TURNS 2
 #endif
 #ifndef BUFFERS
 #define BUFFERS (CTA_Q == 128 ? 2 : 1)
@@ -20,6 +20,9 @@
 #ifndef RING_TURNS
 #define RING_TURNS 0
 #endif
+#ifndef EARLY
+#define EARLY 0
+#endif
 #ifndef PREFETCH
 #define PREFETCH 1
 #endif
@@ -29,19 +32,24 @@ constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
 
 // What a stage holds.
-struct alignas(16) Label {
-  int item;  // negative when the work is done
-  int first_key;
+struct alignas(8) Label {
   u32 flags;
-  static constexpr u32 kOnEdge = 1, kReadsMask = 2, kLast = 4, kNoKeys = 8;
+  int first_key;
+  static constexpr u32 kOnEdge = 1, kReadsMask = 2, kLast = 4, kNoKeys = 8, kDone = 16;
 };
 
 struct Shared {
   QImage q;
   Tile tiles[kStages];
+  u32 bias_root[32];  // float16 pairs for wgmma_fill
   TileScales scales[kStages];
   Label labels[kStages];
   ptx::MBarrier full[kStages], empty[kStages];
+  // Here because the main loop has no registers for them. The producer writes one while it can be
+  // kStages items ahead of a consumer that still reads the one before those.
+  Item items[kStages + 2];
+
+  DEVICE Item& item(u32 count) { return items[count % (kStages + 2)]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "variants.py allots too little shared memory");
 
@@ -65,45 +73,50 @@ DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
 
 DEVICE void produce(const Params& p, Shared& shared) {
   Ring ring;
-  auto send = [&](const Label& label, int stored) {
-    if (lane_index() == 0) {
-      ptx::MBarrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      shared.labels[ring.stage] = label;
-      if (stored < 0) {
-        full.arrive();
-      } else {
-        full.arrive_expecting(sizeof(Tile) + sizeof(TileScales));
-        ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
-        ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
-      }
-    }
-    ring.advance();
+  auto claim = [&]() -> Label& {
+    shared.empty[ring.stage].wait(ring.parity ^ 1);
+    return shared.labels[ring.stage];
   };
 
-  int index = blockIdx.x;
-  while (index < p.items) {
-    const Item item(p, index);
-    if (item.rows.exist()) {
-      prefetch_queries(p, item.rows);
-      const TileRange range(p, item);
-      ptx::wait_for_previous_kernel();
-      int tile = range.skip_empty(range.begin);
-      if (tile >= range.end) send({index, 0, Label::kNoKeys}, -1);
-      while (tile < range.end) {
-        const TilePlace place = range.place(tile);
-        const int next = range.skip_empty(tile + 1);
-        const u32 flags = place.on_edge * Label::kOnEdge | place.reads_mask * Label::kReadsMask |
-                          (next >= range.end) * Label::kLast;
-        send({index, place.first_key, flags}, range.stored + tile);
-        tile = next;
-      }
-    }
+  u32 count = 0;
+  for (int index = blockIdx.x; index < p.items; index = __shfl_sync(kWholeWarp, index, 0)) {
+    Item& item = shared.item(__shfl_sync(kWholeWarp, count, 0));
+    if (lane_index() == 0) item = Item(p, index);
+    __syncwarp();
+    prefetch_queries(p, item.rows);
     ptx::wait_for_previous_kernel();
-    if (lane_index() == 0) index = gridDim.x + atomicAdd(&p.counter(), 1);
-    index = __shfl_sync(kWholeWarp, index, 0);
+    if (lane_index() != 0) continue;
+
+    if (item.rows.exist()) {
+      const TileRange range(p, item);
+      ++count;
+      int tile = range.skip_empty(range.begin);
+      do {
+        Label& label = claim();
+        ptx::MBarrier& full = shared.full[ring.stage];
+        if (tile >= range.end) {
+          label.flags = Label::kNoKeys;
+          full.arrive();
+        } else {
+          const TilePlace place = range.place(tile);
+          const int stored = range.stored + tile;
+          tile = range.skip_empty(tile + 1);
+          label.first_key = place.first_key;
+          label.flags = place.on_edge * Label::kOnEdge | place.reads_mask * Label::kReadsMask |
+                        (tile >= range.end) * Label::kLast;
+          full.arrive_expecting(sizeof(Tile) + sizeof(TileScales));
+          ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
+          ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
+        }
+        ring.advance();
+      } while (tile < range.end);
+    }
+    index = gridDim.x + atomicAdd(&p.counter(), 1);
   }
-  send({-1, 0, 0}, -1);
+  if (lane_index() == 0) {
+    claim().flags = Label::kDone;
+    shared.full[ring.stage].arrive();
+  }
 }
 
 // Two warpgroups take turns on the tensor cores, so that one's softmax hides behind the other's
@@ -117,11 +130,13 @@ struct Turns {
   DEVICE void pass() const { if (kTaken) ptx::barrier_arrive(kFirstBarrier + (consumer + 1 == kConsumers ? 0 : consumer + 1), 256); }
 };
 
-DEVICE void start_scores(u32 (&scores)[kScores], const QImage& q, int consumer, const KImage& k) {
-  const ptx::Descriptor<QImage::kWidth> a(ptx::shared_address(&q) + QImage::unswizzled(64, 0) * consumer);
+DEVICE void start_scores(u32 (&scores)[kScores], const Shared& shared, int consumer, const KImage& k) {
+  const ptx::Descriptor<QImage::kWidth> a(ptx::shared_address(&shared.q) + QImage::unswizzled(64, 0) * consumer);
   const ptx::Descriptor<KImage::kWidth> b(ptx::shared_address(&k));
+  constexpr bool kBiased = softmax::kScoreBias != 0;
   ptx::wgmma_begin();
-  ptx::wgmma_shared<kQkFormat, false>(scores, a.plus(0), b.plus(0));
+  if (kBiased) ptx::wgmma_fill(scores, ptx::shared_address(shared.bias_root));
+  ptx::wgmma_shared<kQkFormat, kBiased>(scores, a.plus(0), b.plus(0));
   UNROLL for (int step = 1; step < kQkSteps; ++step)
     ptx::wgmma_shared<kQkFormat, true>(scores, a.plus(QImage::unswizzled(0, 32 * step)),
                                        b.plus(KImage::unswizzled(0, 32 * step)));
@@ -130,7 +145,9 @@ DEVICE void start_scores(u32 (&scores)[kScores], const QImage& q, int consumer, 
 
 // P times V, 64 channels at a time in the registers that the scores have left. One chunk is merged
 // while the next is multiplied.
-DEVICE void add_values(Accumulator& result, Probabilities& probabilities, const VImage& v, const Turns& turns) {
+template <class Meanwhile, class Next>
+DEVICE void add_values(Accumulator& result, Probabilities& probabilities, const VImage& v, const Turns& turns,
+                       Meanwhile meanwhile, Next next) {
   constexpr int kChunks = kDim / 64;
   const ptx::Descriptor<VImage::kWidth> b(ptx::shared_address(&v));
   constexpr int kBuffers = BUFFERS;
@@ -150,9 +167,15 @@ DEVICE void add_values(Accumulator& result, Probabilities& probabilities, const 
   if (WEIGH_FIRST) result.weigh(probabilities);
   UNROLL for (int chunk = 0; chunk < kBuffers && chunk < kChunks; ++chunk) start(chunk);
   if (!WEIGH_FIRST) result.weigh(probabilities);
+  meanwhile();
   UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
-    if (chunk + 1 < kChunks) ptx::wgmma_wait<kBuffers - 1>(products[chunk % kBuffers]);
-    else ptx::wgmma_wait<0>(products[chunk % kBuffers]);
+    if (chunk + 1 < kChunks) {
+      ptx::wgmma_wait<kBuffers - 1>(products[chunk % kBuffers]);
+    } else {
+      if (EARLY == 1) next();
+      ptx::wgmma_wait<EARLY == 1>(products[chunk % kBuffers]);
+      if (EARLY == 2) next();
+    }
     result.merge(64 * chunk, products[chunk % kBuffers]);
     if (chunk + kBuffers < kChunks) start(chunk + kBuffers);
   }
@@ -163,57 +186,59 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
   const Turns turns = {consumer};
   if (consumer == kConsumers - 1) turns.pass();
   Ring ring;
-  auto release = [&] {
+  auto release = [&](u32 stage) {
     __syncwarp();
-    if (lane_index() == 0) shared.empty[ring.stage].arrive();
-    ring.advance();
+    if (lane_index() == 0) shared.empty[stage].arrive();
   };
   ptx::wait_for_previous_kernel();
 
-  while (true) {
+  for (u32 count = 0;; ++count) {
     shared.full[ring.stage].wait(ring.parity);
-    const int index = shared.labels[ring.stage].item;
-    if (index < 0) break;
-    // Worked out again wherever it is needed: the main loop has no registers to keep it in.
-    auto item = [&] { return Item(p, ptx::opaque(index)); };
+    const u32 first_flags = shared.labels[ring.stage].flags;
+    if (first_flags & Label::kDone) break;
+    const Item& item = shared.item(count);
+    bool last = first_flags & Label::kNoKeys;
+    if (last) release(ring.stage), ring.advance();
 
     float q_scale[2];
-    const bool no_keys = shared.labels[ring.stage].flags & Label::kNoKeys;
-    if (no_keys) {
-      release();
-    } else {
-      const Rows rows = item().rows;
-      quantize_queries(p, rows.b, rows.head, rows.sequence, rows.first_query, row(), shared.q, q_scale);
-      ptx::fence_async_proxy();
-      ptx::barrier_sync(1 + consumer, 128);
-    }
+    quantize_queries(p, Rows(item.rows), row(), shared.q, q_scale);
+    ptx::fence_async_proxy();
+    ptx::barrier_sync(1 + consumer, 128);
 
     Accumulator result;
-    for (bool first = true, last = no_keys; !last; first = false) {
-      shared.full[ring.stage].wait(ring.parity);
-      u32 scores[kScores];
-      start_scores(scores, shared.q, consumer, shared.tiles[ring.stage].k);
-      if (TURNS == 1 && !first) turns.pass();
+    u32 scores[kScores];
+    if (EARLY) start_scores(scores, shared, consumer, shared.tiles[ring.stage].k);
+    for (bool first = true; !last; first = false) {
+      const u32 stage = ring.stage;
+      const Tile& tile = shared.tiles[ring.stage];
+      const TileScales& scales = shared.scales[ring.stage];
       const Label& label = shared.labels[ring.stage];
+
+      if (!EARLY) start_scores(scores, shared, consumer, tile.k);
+      if (TURNS == 1 && !first) turns.pass();
       const u32 flags = label.flags;
+      const softmax::Factors factors(scales, q_scale, flags & (Label::kOnEdge | Label::kReadsMask));
+      last = flags & Label::kLast;
       ptx::wgmma_wait<0>(scores);
 
       auto mask = [&](float (&logits)[kScores]) {
-        const TilePlace place = {label.first_key, bool(flags & Label::kOnEdge), bool(flags & Label::kReadsMask)};
-        apply_mask(p, item().rows, row(), place, logits);
+        const TilePlace place = {label.first_key, bool(label.flags & Label::kOnEdge),
+                                 bool(label.flags & Label::kReadsMask)};
+        apply_mask(p, item.rows, row(), place, logits);
       };
       Probabilities probabilities;
-      softmax::of_tile(scores, shared.scales[ring.stage], q_scale,
-                       flags & (Label::kOnEdge | Label::kReadsMask), mask, probabilities);
+      softmax::of_tile(scores, scales, q_scale, factors, mask, probabilities);
 
       ptx::pin(probabilities.words);
       turns.take();
-      add_values(result, probabilities, shared.tiles[ring.stage].v, turns);
-      release();
-      last = flags & Label::kLast;
+      ring.advance();
+      add_values(result, probabilities, tile.v, turns, [&] { shared.full[ring.stage].wait(ring.parity); },
+                 [&] { start_scores(scores, shared, consumer, shared.tiles[ring.stage].k); });
       if (TURNS == 1 && last) turns.pass();
+      release(stage);
     }
-    store_result(p, item(), row(), result);
+    if (EARLY) ptx::wgmma_wait<0>(scores);
+    store_result(p, Item(item), row(), result);
   }
   if (consumer == 0) turns.take();
 }
@@ -225,8 +250,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) hopper_attention(const
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(4 * kConsumers);
-    ptx::fence_async_proxy();
   }
+  if (threadIdx.x < 32) shared.bias_root[threadIdx.x] = ptx::pack_halves(888, 888);
+  ptx::fence_async_proxy();
   __syncthreads();
 
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);

@@ -1,7 +1,7 @@
 // Applies the sequence's end, the causal diagonal and the caller's mask to a fragment of logits.
 #pragma once
 #include "ptx/convert.cuh"
-#include "qattn/fragment.cuh"
+#include "fragment.cuh"
 #include "qattn/schedule.cuh"
 
 template <class T>

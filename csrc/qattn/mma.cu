@@ -25,13 +25,15 @@ constexpr int kQAt = (kStages - kQInRegisters) * sizeof(Stage);
 static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QImage) <= SHARED_BYTES,
               "variants.py allots too little shared memory");
 
+// Each warp copies one stretch, so that its addresses differ by small constants.
 template <class T>
 DEVICE void start_copy(T& to, const T& from) {
-  const u32 address = ptx::shared_address(&to) + 16 * threadIdx.x;
-  const u8* source = reinterpret_cast<const u8*>(&from) + 16 * threadIdx.x;
-  UNROLL for (int at = 0; at < sizeof(T); at += 16 * kThreads)
-    if (at + 16 * kThreads <= sizeof(T) || at + 16 * threadIdx.x < sizeof(T))
-      ptx::copy_16_bytes(address + at, source + at);
+  constexpr int kSteps = ceil_div(sizeof(T), 16 * kThreads);
+  const u32 first = 16 * (threadIdx.x / 32 * 32 * kSteps + lane_index());
+  const u8* source = reinterpret_cast<const u8*>(&from) + first;
+  UNROLL for (int at = 0; at < 512 * kSteps; at += 512)
+    if (sizeof(T) % (16 * kThreads) == 0 || first + at < sizeof(T))
+      ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at);
 }
 
 // Loads 16 rows by 32 bytes of an image as operands: one first operand, or two second ones.
@@ -97,7 +99,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments], const Probabilities (
       }
     }
     UNROLL for (int f = 0; f < kFragments; ++f) results[f].merge(first, products[f]);
-    if (FENCE) __syncwarp();
+    ptx::schedule_fence();
   }
 }
 
@@ -128,8 +130,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __
 
   float q_scales[kFragments][2];
   UNROLL for (int f = 0; f < kFragments; ++f)
-    quantize_queries(p, own.rows.b, own.rows.head, own.rows.sequence, own.rows.first_query, row(f), q,
-                     q_scales[f]);
+    quantize_queries(p, own.rows, row(f), q, q_scales[f]);
   __syncwarp();
   Queries queries(q, row(0));
 
@@ -139,15 +140,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __
     __syncthreads();  // this stage has arrived, and every warp has left the one before
     fetch(stage ? stage - 1 : kStages - 1);
 
-    u32 scores[kFragments][kScores] = {};
+    u32 scores[kFragments][kScores];
+    UNROLL for (int i = 0; i < kFragments * kScores; ++i)
+      scores[i / kScores][i % kScores] = __float_as_uint(softmax::kScoreBias);
     queries.multiply(scores, stages[stage].tile.k);
 
     const TilePlace place = range.place(tile);
+    const bool masked = place.on_edge || place.reads_mask;
     Probabilities probabilities[kFragments];
     UNROLL for (int f = 0; f < kFragments; ++f) {
-      auto mask = [&](float (&logits)[kScores]) { apply_mask(p, item().rows, row(f), place, logits); };
-      softmax::of_tile(scores[f], stages[stage].scales, q_scales[f], place.on_edge || place.reads_mask, mask,
-                       probabilities[f]);
+      auto mask = [&](float (&logits)[kScores]) {
+        if (masked) apply_mask(p, item().rows, row(f), place, logits);
+      };
+      const TileScales& scales = stages[stage].scales;
+      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], masked}, mask, probabilities[f]);
     }
 
     add_values(results, probabilities, stages[stage].tile.v);

@@ -8,17 +8,13 @@
 // Eight channels' statistics, to undo the centring and scaling of V.
 struct ValueChannels {
   float mean[8], spread[8];
-  int first;
 
-  DEVICE ValueChannels(const Channels& channels, int first) : first(first) {
+  DEVICE void load(const Channels& channels, int first) {
     load_floats(mean, channels.v_mean + first);
     load_floats(spread, channels.v_spread + first);
   }
-
-  // A row that sees no key gives zeros, as in torch.
-  DEVICE void store(const Params& p, QType* row, float (&x)[8], bool blind) const {
-    UNROLL for (int i = 0; i < 8; ++i) x[i] = blind ? 0 : x[i] * spread[i] + mean[i];
-    store_octet(row, first, p.head_dim, x);
+  DEVICE void restore(float (&x)[8]) const {
+    UNROLL for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i];
   }
 };
 
@@ -36,7 +32,6 @@ DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float refer
 // `row` is the fragment's first within the block.
 DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator& result) {
   const Rows& rows = item.rows;
-  result.finish();
   auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
   auto exists = [&](int r) { return query(r) < rows.sequence.queries; };
   // transpose_pad_permute ordered the channels so that a thread holds eight neighbours of each 32.
@@ -47,6 +42,7 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
 
   float x[8];
   if (item.piece >= 0) {
+    result.finish();
     UNROLL for (int r = 0; r < 2; ++r) {
       if (!exists(r)) continue;
       Partial& partial = p.partial(item.piece, row + row_in_fragment(r));
@@ -59,19 +55,28 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
     return;
   }
 
-  const Channels& channels = p.channels(rows.b, p.kv_head(rows.head));
-  QType* const out[2] = {output_row(p, rows, query(0)), output_row(p, rows, query(1))};
-  ValueChannels next(channels, channel(0));  // a step ahead, since no load can pass a store
-  UNROLL for (int part = 0; part < kDim / 32; ++part) {
-    const ValueChannels values = next;
-    if (part + 1 < kDim / 32) next = ValueChannels(channels, channel(part + 1));
+  // No load can pass a store, so these run well ahead.
+  constexpr int kParts = kDim / 32, kAhead = kParts < 4 ? kParts : 4;
+  const Channels& channels = p.channels(rows.b, rows.kv_head);
+  ValueChannels values[kAhead];
+  UNROLL for (int part = 0; part < kAhead; ++part) values[part].load(channels, channel(part));
+  result.finish();
+
+  QType* const out[2] = {output_row(p, rows, query(0)) + channel(0), output_row(p, rows, query(1)) + channel(0)};
+  auto left = [&](int r) { return exists(r) ? p.head_dim - channel(0) : 0; };
+  UNROLL for (int part = 0; part < kParts; ++part) {
     UNROLL for (int r = 0; r < 2; ++r) {
       gather(x, part, r);
-      if (exists(r)) values.store(p, out[r], x, result.total[r] == 0);
+      values[part % kAhead].restore(x);
+      store_octet(out[r], 32 * part, left(r), x);
     }
+    if (part + kAhead < kParts) values[part % kAhead].load(channels, channel(part + kAhead));
   }
-  UNROLL for (int r = 0; r < 2; ++r)
+  UNROLL for (int r = 0; r < 2; ++r) {
+    if (result.total[r] == 0)  // a row that sees no key gives zeros, as in torch
+      ROLLED for (int part = 0; part < kParts; ++part) store_octet(out[r], 32 * part, left(r), {});
     if (exists(r) && first_column() == 0) finish_lse(p, rows, query(r), result.reference[r], result.total[r]);
+  }
 }
 
 constexpr int kMergeRows = 8, kMergeThreads = kMergeRows * kDim / 8;
@@ -85,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_splits(const _
   ptx::wait_for_previous_kernel();
   if (query >= rows.sequence.queries) return;
 
-  const ValueChannels values(p.channels(rows.b, p.kv_head(rows.head)), channel);
+  ValueChannels values;
+  values.load(p.channels(rows.b, rows.kv_head), channel);
   float reference = -kFloatMax, total = 0, x[8] = {};
   _Pragma("unroll 4") for (int part = 0; part < p.splits; ++part) {
     const Partial& partial = p.partial(block * p.splits + part, row);
@@ -98,6 +104,8 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_splits(const _
     UNROLL for (int i = 0; i < 8; ++i) x[i] = x[i] * shrink + (blind ? 0 : mean[i] * weight);
   }
   UNROLL for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(total);
-  values.store(p, output_row(p, rows, query), x, total == 0);
+  values.restore(x);
+  UNROLL for (int i = 0; i < 8; ++i) x[i] = total == 0 ? 0 : x[i];
+  store_octet(output_row(p, rows, query), channel, p.head_dim, x);
   if (channel == 0) finish_lse(p, rows, query, reference, total);
 }

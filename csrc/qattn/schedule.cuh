@@ -12,24 +12,11 @@ struct TilePlace {
   bool reads_mask;
 };
 
-struct Rows {
-  int b, head, first_query;
-  Sequence sequence;
-
-  // Later queries first: under a causal mask they take longest.
-  DEVICE Rows(const Params& p, u32 block) {
-    const u32 plane = block / p.query_blocks;
-    b = plane / p.heads, head = plane % p.heads;
-    first_query = (p.query_blocks - 1 - block % p.query_blocks) * kCtaQ;
-    sequence = p.sequence(b);
-  }
-  DEVICE bool exist() const { return first_query < sequence.queries; }
-};
-
 struct Item {
   int piece;  // negative for a whole item
   Rows rows;
 
+  Item() = default;
   DEVICE Item(const Params& p, int index)
       : piece(index - p.whole_items), rows(p, piece < 0 ? index : p.whole_items + u32(piece) / p.splits) {}
 };
@@ -51,7 +38,7 @@ struct TileRange {
       const u32 part = u32(item.piece) % p.splits, share = u32(end + p.splits - 1) / p.splits;
       begin = part * share, end = min(end, int(begin + share));
     }
-    stored = p.first_tile(rows.b, p.kv_head(rows.head), rows.sequence);
+    stored = p.first_tile(rows.b, rows.kv_head, rows.sequence);
     if (kHasMask) coverage = p.coverage(rows.b, rows.head, rows.first_query / kCtaQ);
   }
 

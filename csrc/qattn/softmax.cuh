@@ -4,7 +4,7 @@
 // weights times V's scales are P * exp2(top) * gain / kPLimit.
 #pragma once
 #include "ptx/convert.cuh"
-#include "qattn/fragment.cuh"
+#include "fragment.cuh"
 #include "workspace.cuh"
 
 struct Probabilities {
@@ -19,8 +19,17 @@ namespace softmax {
 using Scores = u32[kScores];
 constexpr int kGroupScores = kScores / kGroups;
 
+// Integer products are added to the bits of this float. It lies so far inside a range of floats one
+// apart that the sum is the float of kScoreBias plus the score, and needs no conversion.
+#ifndef MAGIC
+#define MAGIC 1
+#endif
+constexpr float kScoreBias = kQkFormat == Format::int8 && MAGIC ? 16 * 888 * 888 : 0;
+static_assert(kScoreBias == 0 || (kScoreBias - 127 * 127 * kDim >= 1 << 23 && kScoreBias + 127 * 127 * kDim < 1 << 24),
+              "a score could leave the range");
+
 DEVICE float score(u32 word) {
-  return kQkFormat == Format::int8 ? __int2float_rn(word) : __uint_as_float(word);
+  return kQkFormat == Format::int8 && !MAGIC ? __int2float_rn(word) : __uint_as_float(word);
 }
 
 DEVICE u32 larger_score(u32 a, u32 b) {
@@ -42,50 +51,73 @@ DEVICE void pack(const float (&p)[kScores], Probabilities& out) {
   }
 }
 
-// Whether the whole warp can take by_group.
-DEVICE bool is_plain(const GroupScales (&groups)[kGroups], const float (&q_scale)[2]) {
-  // Beyond this factor, a logit's rounding error in by_group could overflow P.
-  constexpr float kLargestFactor = 1000 / (kQkLimit * kQkLimit);
-  u32 uneven = 0;
-  float k_scale = groups[0].k;
-  UNROLL for (int g = 0; g < kGroups; ++g) {
-    uneven |= groups[g].k_uneven | u32(groups[g].v_uneven) << 16;
-    if (g) k_scale = fmaxf(k_scale, groups[g].k);
+// What by_group needs. It can be worked out while the scores are being multiplied.
+struct Factors {
+  float factor[kGroups][2], base[kGroups][2];  // from a biased score to its logit plus V's scale
+  bool plain;                                  // the whole warp can take by_group
+
+  DEVICE Factors(const TileScales& scales, const float (&q_scale)[2], bool masked) {
+    // Beyond this factor, a logit's rounding error could overflow P.
+    constexpr float kLargestFactor = 1000 / (kQkLimit * kQkLimit);
+    u32 uneven = masked;
+    float largest = 0;
+    UNROLL for (int g = 0; g < kGroups; ++g) {
+      const uint4 words = *reinterpret_cast<const uint4*>(&scales.group[g]);
+      const GroupScales& group = reinterpret_cast<const GroupScales&>(words);
+      uneven |= words.w;  // both flags
+      largest = g ? fmaxf(largest, group.k) : group.k;
+      UNROLL for (int r = 0; r < 2; ++r) {
+        factor[g][r] = q_scale[r] * group.k;
+        base[g][r] = kScoreBias ? group.v_log2 - kScoreBias * factor[g][r] : group.v_log2;
+      }
+    }
+    plain = !__any_sync(kWholeWarp, (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor));
   }
-  return !__any_sync(kWholeWarp, uneven || k_scale * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor);
+};
+
+// The largest of a row's scores in N neighbouring columns, as a shallow tree.
+template <int N>
+DEVICE u32 largest_score(const u32* own) {
+  if constexpr (N > 32) {
+    return larger_score(largest_score<N / 2>(own), largest_score<N / 2>(own + N / 4));
+  } else {
+    u32 most = larger_score(own[0], own[1]);
+    UNROLL for (int i = 4; i < N / 2; i += 4) most = larger_score(larger_score(most, own[i]), own[i + 1]);
+    return most;
+  }
 }
 
+DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL for (int g = 0; g < kGroups; ++g) {
+      const u32 most = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
+      const float group_top = score(most) * f.factor[g][r] + f.base[g][r];
+      top[r] = g ? fmaxf(top[r], group_top) : group_top;
+    }
+    top[r] = across_lanes<Max, 4>(top[r]);
+  }
+}
+
+#ifndef MAX_FIRST
+#define MAX_FIRST 0
+#endif
 // The usual tile: nothing is masked and groups share their scales. The maximum is taken on raw
 // scores, and all scales fold into one multiply-add before the exponential.
-DEVICE void by_group(const Scores& scores, const GroupScales (&groups)[kGroups],
-                     const float (&q_scale)[2], Probabilities& out) {
-  float factor[kGroups][2];
-  UNROLL for (int r = 0; r < 2; ++r) {
-    float top;
-    UNROLL for (int g = 0; g < kGroups; ++g) {
-      const u32* own = scores + g * kGroupScores + 2 * r;
-      u32 most = larger_score(own[0], own[1]);
-      UNROLL for (int i = 4; i < kGroupScores; i += 4)
-        most = larger_score(larger_score(most, own[i]), own[i + 1]);
-      factor[g][r] = q_scale[r] * groups[g].k;
-      const float group_top = score(most) * factor[g][r] + groups[g].v_log2;
-      top = g ? fmaxf(top, group_top) : group_top;
-    }
-    out.top[r] = across_lanes<Max, 4>(top), out.gain[r] = 1;
-  }
-
+DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f, Probabilities& out) {
+  if (!MAX_FIRST) find_tops(scores, f, out.top);
   float p[kScores];
   UNROLL for (int g = 0; g < kGroups; ++g) {
     float offset[2], sum[2];
-    UNROLL for (int r = 0; r < 2; ++r) offset[r] = (groups[g].v_log2 + kPLimitLog2) - out.top[r];
+    UNROLL for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.top[r]);
     UNROLL for (int j = 0; j < kGroupScores; ++j) {
       const int i = g * kGroupScores + j, r = row_of(i);
-      p[i] = ptx::exp2(score(scores[i]) * factor[g][r] + offset[r]);
+      p[i] = ptx::exp2(score(scores[i]) * f.factor[g][r] + offset[r]);
       sum[r] = j == 2 * r ? p[i] : sum[r] + p[i];
     }
-    UNROLL for (int r = 0; r < 2; ++r)
-      out.sum[r] = g ? out.sum[r] + sum[r] * groups[g].v_inverse : sum[r] * groups[g].v_inverse;
+    const float v_inverse = scales.group[g].v_inverse;
+    UNROLL for (int r = 0; r < 2; ++r) out.sum[r] = g ? out.sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
   }
+  out.gain[0] = out.gain[1] = 1;
   pack(p, out);
 }
 
@@ -102,10 +134,13 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
     // A value that is not finite spoils the rows that see its key.
     const u32 both = scales_of(i);
     const float k_scale = ptx::unpack<bfloat16>(both, 0) + 0 * ptx::unpack<bfloat16>(both, 1);
-    p[i] = score(scores[i]) * k_scale * q_scale[row_of(i)];
+    // Not fused with taking off the top, which would leave huge logits their rounding error.
+    p[i] = __fmul_rn((score(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
+    asm volatile("" : "+f"(p[i]));
+    if (i % 16 == 15) ptx::schedule_fence();
   }
   mask(p);
-  __syncwarp();
+  ptx::schedule_fence();
 
   float top[2] = {-kFloatMax, -kFloatMax};  // finite, so that -inf - top is -inf
   UNROLL for (int i = 0; i < kScores; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], p[i]);
@@ -128,17 +163,18 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
   pack(p, out);
 }
 
-// `mask` is called on the logits if `masked`.
+// `mask` is called on the logits of a tile that is not plain.
 template <class Mask>
-DEVICE void of_tile(const Scores& scores, const TileScales& scales, const float (&q_scale)[2], bool masked,
-                    Mask mask, Probabilities& out) {
-  GroupScales groups[kGroups];
-  UNROLL for (int g = 0; g < kGroups; ++g) groups[g] = scales.group[g];
-  if (is_plain(groups, q_scale) & !masked) {
-    by_group(scores, groups, q_scale, out);
-  } else {
-    by_key(scores, scales.key, q_scale, [&](float (&logits)[kScores]) { if (masked) mask(logits); }, out);
+DEVICE void of_tile(const Scores& scores, const TileScales& scales, const float (&q_scale)[2],
+                    const Factors& factors, Mask mask, Probabilities& out) {
+  if (MAX_FIRST) {
+    find_tops(scores, factors, out.top);
+    if (!__any_sync(kWholeWarp, !factors.plain | (out.top[0] + out.top[1] == 1e38f))) by_group(scores, scales, factors, out);
+    else by_key(scores, scales.key, q_scale, mask, out);
+    return;
   }
+  if (factors.plain) by_group(scores, scales, factors, out);
+  else by_key(scores, scales.key, q_scale, mask, out);
 }
 
 }  // namespace softmax

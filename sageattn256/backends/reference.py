@@ -9,7 +9,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softshrink
 
 from .. import recipe
 from ..problem import Launch, Problem, Tensors, batches
@@ -55,7 +55,8 @@ def attend(
     k_mean, k_spread = statistics(k, live, "all", recipe.QK_SPREAD_FLOOR)
     v_centring = "one-signed" if precision.pv == "fp8" else "all"
     v_mean, v_spread = statistics(v, live, v_centring, recipe.V_SPREAD_FLOOR)
-    balance = (_over_its_mean(k_spread) / _over_its_mean(q_spread)).sqrt()
+    # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
+    balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
 
     group = 32 if head_dim > 128 else KEY_TILE
     q8, q_scale = quantize_queries(rotate(q * balance[:, :, None]), precision.qk)
@@ -132,7 +133,8 @@ def statistics(x: Tensor, live: Tensor, centring: str, floor: float) -> tuple[Te
     deviation = (x / 2 - mean / 2).abs().where(kept, 0)
     spread = torch.maximum(_mean_of(deviation, kept), deviation.amax(2, keepdim=True) / 5)
     level = (spread / spread.shape[-1]).sum(-1, keepdim=True)
-    return mean, spread.maximum(level * floor).where(level > recipe.QK_SCALE_FLOOR, 1)
+    excess = softshrink((spread / level).clamp(min=floor).log2(), recipe.SPREAD_NOISE_LOG2)
+    return mean, (level * excess.exp2()).where(level > recipe.QK_SCALE_FLOOR, 1)
 
 
 def _mean_of(x: Tensor, chosen: Tensor) -> Tensor:
@@ -152,9 +154,8 @@ def _hadamard(like: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Mix channels in blocks of 32: eight from each quarter of the padded head."""
-    x = pad(x, (0, recipe.padded_head_dim(x.shape[-1]) - x.shape[-1]))
-    blocks = x.unflatten(-1, (4, -1, 8)).transpose(-3, -2).flatten(-2)
+    """Mix channels in blocks of 32, which spreads a loud one over its block."""
+    blocks = pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
     return (blocks @ _hadamard(x)).flatten(-2)
 
 

@@ -7,8 +7,8 @@ _POINTERS = "q k v out lse mask query_starts key_starts workspace"
 _STRIDES = "q_strides k_strides v_strides out_strides mask_strides"
 _OFFSETS = "tiles_at scales_at channels_at coverage_at live_at partials_at counter_at"
 _COUNTS = (
-    "batch heads kv_heads queries keys head_dim packed_queries packed_keys query_blocks key_tiles "
-    "mask_batches mask_heads mask_blocks whole_items splits items causal"
+    "batch heads kv_heads heads_a_kv_head queries keys head_dim packed_queries packed_keys "
+    "query_blocks key_tiles mask_batches mask_heads mask_blocks whole_items splits items causal"
 )
 
 

@@ -56,6 +56,7 @@ def describe(problem: Problem, variant: Variant, processors: int) -> Params:
         batch=problem.batch,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
+        heads_a_kv_head=problem.heads // problem.kv_heads,
         queries=problem.queries,
         keys=problem.keys,
         head_dim=problem.head_dim,
@@ -178,7 +179,7 @@ def _steps(p: Params, variant: Variant, device: int, processors: int) -> list[dr
     split_blocks = (p.items - p.whole_items) // p.splits
     grids = {
         "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, 1024, 0),
-        "statistics": (3 * planes, 4 * dim, 0),
+        "statistics": (3 * planes, 2 * dim, 0),
         "quantize_kv": (2 * groups, variant.group_keys * dim // 32, 0),
         f"{variant.backend}_attention": (resident, variant.threads, variant.shared_bytes),
         "merge_splits": (split_blocks * tiles.cta_q // _MERGE_ROWS, _MERGE_ROWS * dim // 8, 0),

@@ -17,6 +17,7 @@ _RECIPE_CONSTANTS = (
     "OUTLIER_LOG2",
     "QK_SPREAD_FLOOR",
     "V_SPREAD_FLOOR",
+    "SPREAD_NOISE_LOG2",
     "UNEVEN_OVER_MEAN",
     "UNEVEN_OVER_MIN",
     "QK_SCALE_FLOOR",
@@ -72,7 +73,7 @@ class Variant:
 
     @property
     def channels_bytes(self) -> int:
-        return 8 * 4 * self.head_dim
+        return (7 * 4 + 2) * self.head_dim
 
     @property
     def partial_bytes(self) -> int:
@@ -84,7 +85,7 @@ class Variant:
 
     @property
     def shared_bytes(self) -> int:
-        labels_and_barriers = 32 if self.backend == "hopper" else 0
+        labels_and_barriers = 176 if self.backend == "hopper" else 0
         stage = self.tile_bytes + self.tile_scales_bytes + labels_and_barriers
         q = self.tiles.cta_q * self.head_dim
         return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
