@@ -17,6 +17,8 @@ enum class Accumulation { fp32, fp16_fp32, fp16 };
 template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
+template <bool kValue> struct Flag { static constexpr bool value = kValue; };
+
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")

@@ -18,6 +18,10 @@ V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
 
 SAMPLES = 64  # tokens a head that the channel statistics are taken from
 OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
+# A channel of V loses its mean only if that is this share of its mean magnitude. Centring a channel
+# that lies around zero would give an attention sink's empty value a size, and floats are finest
+# near zero anyway: for FP8, the channel must all but never cross it.
+V_CENTRING = {"int8": 0.5, "fp8": 0.99, "fp16": 0.5}
 # A channel that is quiet in the sample may be loud elsewhere, so its spread is floored at this
 # share of the mean spread.
 QK_SPREAD_FLOOR = 1 / 128
@@ -26,7 +30,7 @@ SPREAD_NOISE_LOG2 = 0.3  # spreads are drawn this far towards their mean, agains
 # A group of keys shares a scale, unless its largest token exceeds its mean or its smallest one
 # by these factors. Then each key gets its own.
 UNEVEN_OVER_MEAN = 3.0
-UNEVEN_OVER_MIN = 16.0
+UNEVEN_OVER_MIN = 8.0
 QK_SCALE_FLOOR = 2.0**-120
 V_SCALE_FLOOR = 2.0**-40
 MASKED_BIAS = -60000.0  # an additive mask this low hides its key; float16's lowest is -65504

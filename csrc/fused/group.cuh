@@ -40,7 +40,7 @@ struct GroupScaler {
     largest = __uint_as_float(__reduce_max_sync(kWholeWarp, most));
     const float smallest = __uint_as_float(__reduce_min_sync(kWholeWarp, least));
     mean = across_lanes<Sum>(mean);
-    even = live == kWholeWarp && largest < infinity() && largest <= kUnevenOverMean * mean &&
+    even = live == kWholeWarp && largest > 0 && largest < infinity() && largest <= kUnevenOverMean * mean &&
            largest <= kUnevenOverMin * smallest;
   }
 
@@ -51,8 +51,9 @@ struct GroupScaler {
   }
 
   // Rounded up to a bfloat16, as it is stored. NaN for a token that is not finite.
-  DEVICE bfloat16 scale(int key) const {
+  DEVICE bfloat16 scale(int key, bool zero_stays = false) const {
     const float size = even ? largest : size_of(key);
+    if (size == 0 && zero_stays) return {0};
     const u32 bits = __float_as_uint(fmaxf(size * (1 / limit), floor));
     return {u16(size < infinity() ? (bits + 0xffff) >> 16 : 0x7fc0)};
   }

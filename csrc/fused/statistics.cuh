@@ -11,7 +11,7 @@ constexpr int kLanes = kDim / 8;  // a row
 constexpr int kRowsAtOnce = kThreads / kLanes, kRows = kSamples / kRowsAtOnce;
 static_assert(kThreads >= kSamples, "a thread picks each sample");
 
-enum class Centring { none, all, one_signed };
+enum class Centring { none, all, off_zero };
 
 struct Shared {
   i64 offset[kSamples];  // of each sampled token
@@ -117,17 +117,11 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
 
   float mean = 0, means[8] = {};
   if constexpr (kCentring != Centring::none) {
-    each_kept_value([&](int i, float value) { means[i] += value * share; });
+    float magnitudes[8] = {};
+    each_kept_value([&](int i, float value) { means[i] += value * share, magnitudes[i] += fabsf(value) * share; });
     mean = across_rows<Sum>(shared, means);
-    if constexpr (kCentring == Centring::one_signed) {  // floats are finest near zero
-      float crosses[8] = {};
-      publish(shared, mean);
-      load_floats(means, shared.by_channel + channel);
-      each_kept_value([&](int i, float value) {
-        if (means[i] > 0 ? value <= 0 : value >= 0) crosses[i] = 1;
-      });
-      if (across_rows<Max>(shared, crosses)) mean = 0;
-    }
+    if constexpr (kCentring == Centring::off_zero)
+      if (fabsf(mean) < kVCentring * across_rows<Sum>(shared, magnitudes)) mean = 0;
     publish(shared, mean / 2);
     load_floats(means, shared.by_channel + channel);
   }
@@ -189,9 +183,8 @@ statistics(const __grid_constant__ Params p) {
                                              kQkSpreadFloor);
     if (c < kDim) channels.k_mean[c] = k.mean, channels.k_excess_log2[c] = k.excess_log2;
   } else {
-    constexpr Centring kCentring = kPvFormat == Format::fp8 ? Centring::one_signed : Centring::all;
     if (c < samples) shared.offset[c] = p.v_strides.of(b, kv_head, token);
-    const Channel v = measure<kCentring>(shared, p.v, p.v_strides.channel, p.head_dim, samples,
+    const Channel v = measure<Centring::off_zero>(shared, p.v, p.v_strides.channel, p.head_dim, samples,
                                          kVSpreadFloor);
     if (c >= kDim) return;
     // The floor keeps the offset finite, and its rounding error below what V itself resolves.

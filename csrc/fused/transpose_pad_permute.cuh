@@ -44,7 +44,8 @@ DEVICE void transpose_pad_permute(const Params& p, const Group& group) {
   const int tile = group.tile(p), place = group.place_in_tile();
   TileScales& scales = p.scales(tile);
   UNROLL for (int i = 0; i < 4; ++i) {
-    const bfloat16 scale = scaler.scale(key(i));
+    // A scale of zero takes a token of zeros out of P, so that it adds not even a rounding error.
+    const bfloat16 scale = scaler.scale(key(i), true);
     const float inverse = ptx::reciprocal(ptx::to_float(scale));
     UNROLL for (int c = 0; c < 8; ++c) {
       x[i][c] = x[i][c] * inverse + kVOffset;

@@ -43,6 +43,9 @@ DEVICE T opaque(T x) {
   return x;
 }
 
+// Keeps the compiler from putting off the work on a value.
+DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+
 // The assembler moves no load across this, where it would otherwise hoist them until it spills.
 DEVICE void schedule_fence() { __syncwarp(); }
 

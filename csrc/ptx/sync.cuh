@@ -51,7 +51,23 @@ struct MBarrier {
         "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
         "@!done bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
+  // For a wait that is usually long, and whose end can be noticed late.
+  DEVICE void wait_asleep(u32 parity, u32 nanoseconds) {
+    if (!nanoseconds) return wait(parity);
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done nanosleep.u32 %2;\n"
+        "@!done bra again; }" ::"r"(shared_address(this)), "r"(parity), "r"(nanoseconds) : "memory");
+  }
 };
+
+// True in one lane of the warp.
+DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }" : "=r"(elected));
+  return elected;
+}
 
 template <int kRegisters>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters)); }

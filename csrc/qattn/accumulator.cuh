@@ -1,8 +1,8 @@
 // The running sum of P times V over tiles, for a thread's two rows.
 //
 // Each tile's product starts from zero and is merged here: integer products have a scale for each
-// tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls weigh(), then merge() for
-// each chunk of channels. After finish(), mean(i) is the weighted mean of quantized V, and the sum
+// tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls compare(), weigh(), then
+// merge() for each chunk of channels. After finish(), mean(i) is the weighted mean of quantized V, and the sum
 // of the weights is total * exp2(reference) / kPLimit.
 #pragma once
 #include "qattn/softmax.cuh"
@@ -16,13 +16,17 @@ struct RunningSum<false> {
   static constexpr float kBoost = kIntegerPv ? 0x1p80f : 1, kUnboost = kIntegerPv ? 0x1p69f : 1;
   float sum[kDim / 2] = {};
   float reference[2] = {-kFloatMax, -kFloatMax}, total[2] = {}, offsets[2] = {};
-  float weight[2];
+  float lead[2], weight[2];
+  bool outgrown;
 
   // The reference only has to keep the sums in range, so it moves, and they are rescaled, rarely.
-  DEVICE void weigh(const Probabilities& p) {
-    float lead[2];
+  DEVICE void compare(const Probabilities& p) {
     UNROLL for (int r = 0; r < 2; ++r) lead[r] = ptx::exp2(p.top[r] - reference[r]);
-    if (__any_sync(kWholeWarp, fmaxf(lead[0] * p.gain[0], lead[1] * p.gain[1]) > 0x1p16f)) {
+    outgrown = __any_sync(kWholeWarp, fmaxf(lead[0] * p.gain[0], lead[1] * p.gain[1]) > 0x1p16f);
+  }
+
+  DEVICE void weigh(const Probabilities& p) {
+    if (outgrown) {
       float shrink[2];
       UNROLL for (int r = 0; r < 2; ++r) {
         const float raised = fmaxf(reference[r], p.top[r] + ptx::log2(p.gain[r]));
@@ -64,10 +68,11 @@ template <>
 struct RunningSum<true> {
   u32 sum[kDim / 4] = {};
   float reference[2] = {-kFloatMax, -kFloatMax}, total[2] = {}, mass[2] = {}, unit[2] = {};
+  float share[2];
   u32 weight[2];
+  bool outgrown;
 
-  DEVICE void weigh(const Probabilities& p) {
-    float share[2];
+  DEVICE void compare(const Probabilities& p) {
     UNROLL for (int r = 0; r < 2; ++r) {
       const float raised = fmaxf(reference[r], p.top[r]);
       const float shrink = ptx::exp2(reference[r] - raised), lead = ptx::exp2(p.top[r] - raised);
@@ -75,7 +80,11 @@ struct RunningSum<true> {
       total[r] = total[r] * shrink + lead * p.sum[r];
       mass[r] = mass[r] * shrink + share[r], unit[r] *= shrink;
     }
-    if (__any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1])) {
+    outgrown = __any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1]);
+  }
+
+  DEVICE void weigh(const Probabilities&) {
+    if (outgrown) {
       u32 shrink[2];
       UNROLL for (int r = 0; r < 2; ++r) {
         const float larger = mass[r] > unit[r] ? 4 * mass[r] : unit[r];

@@ -14,14 +14,20 @@
 #ifndef BUFFERS
 #define BUFFERS (CTA_Q == 128 ? 2 : 1)
 #endif
-#ifndef WEIGH_FIRST
-#define WEIGH_FIRST 0
+#ifndef NAP
+#define NAP 0
+#endif
+#ifndef HALF_LOAD
+#define HALF_LOAD 0
+#endif
+#ifndef LEAD
+#define LEAD 1
 #endif
 #ifndef RING_TURNS
 #define RING_TURNS 0
 #endif
 #ifndef EARLY
-#define EARLY 0
+#define EARLY (HEAD_DIM == 64 ? 2 : 0)
 #endif
 #ifndef PREFETCH
 #define PREFETCH 1
@@ -65,58 +71,60 @@ struct Ring {
 DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
   if (!kAligned || !PREFETCH) return;
   const int end = min(rows.first_query + kCtaQ, rows.sequence.queries);
-  ROLLED for (int query = rows.first_query + lane_index(); query < end; query += 32) {
+  ROLLED for (int first = rows.first_query; first < end; first += 32) {
+    const int query = min(first + lane_index(), end - 1);
     const QType* row = p.q + p.q_strides.of(rows.b, rows.head, rows.sequence.query_start + query);
     ROLLED for (int c = 0; c < p.head_dim; c += 64 / sizeof(QType)) ptx::prefetch_to_l2(row + c);
   }
 }
 
+// The whole warp runs this, in step: a lane that waited for the others would poll, and take issue
+// slots from the consumers.
 DEVICE void produce(const Params& p, Shared& shared) {
   Ring ring;
-  auto claim = [&]() -> Label& {
-    shared.empty[ring.stage].wait(ring.parity ^ 1);
-    return shared.labels[ring.stage];
+  // `stored` is the tile's place in the workspace, or negative for a label alone.
+  auto send = [&](const Label& label, int stored) {
+    ptx::MBarrier& full = shared.full[ring.stage];
+    shared.empty[ring.stage].wait_asleep(ring.parity ^ 1, NAP);
+    if (ptx::elect_one()) {
+      shared.labels[ring.stage] = label;
+      const bool half = HALF_LOAD && label.first_key > 4 * kCtaK && (label.first_key & kCtaK);
+      full.arrive_expecting(stored < 0 ? 0 : (half ? 0 : sizeof(Tile)) + sizeof(TileScales));
+      if (stored >= 0) {
+        if (!half) ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
+        ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
+      }
+    }
+    ring.advance();
   };
 
   u32 count = 0;
-  for (int index = blockIdx.x; index < p.items; index = __shfl_sync(kWholeWarp, index, 0)) {
-    Item& item = shared.item(__shfl_sync(kWholeWarp, count, 0));
-    if (lane_index() == 0) item = Item(p, index);
+  for (int index = blockIdx.x; index < p.items;) {
+    Item& item = shared.item(count);
+    const Item found(p, index);
+    if (lane_index() == 0) item = found;
     __syncwarp();
     prefetch_queries(p, item.rows);
     ptx::wait_for_previous_kernel();
-    if (lane_index() != 0) continue;
 
     if (item.rows.exist()) {
-      const TileRange range(p, item);
       ++count;
+      const TileRange range(p, item);
       int tile = range.skip_empty(range.begin);
-      do {
-        Label& label = claim();
-        ptx::MBarrier& full = shared.full[ring.stage];
-        if (tile >= range.end) {
-          label.flags = Label::kNoKeys;
-          full.arrive();
-        } else {
-          const TilePlace place = range.place(tile);
-          const int stored = range.stored + tile;
-          tile = range.skip_empty(tile + 1);
-          label.first_key = place.first_key;
-          label.flags = place.on_edge * Label::kOnEdge | place.reads_mask * Label::kReadsMask |
-                        (tile >= range.end) * Label::kLast;
-          full.arrive_expecting(sizeof(Tile) + sizeof(TileScales));
-          ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
-          ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
-        }
-        ring.advance();
-      } while (tile < range.end);
+      if (tile >= range.end) send({Label::kNoKeys}, -1);
+      ROLLED while (tile < range.end) {
+        const TilePlace place = range.place(tile);
+        const int next = range.skip_empty(tile + 1);
+        const u32 flags = place.on_edge * Label::kOnEdge | place.reads_mask * Label::kReadsMask |
+                          (next >= range.end) * Label::kLast;
+        send({flags, place.first_key}, range.stored + tile);
+        tile = next;
+      }
     }
-    index = gridDim.x + atomicAdd(&p.counter(), 1);
+    if (lane_index() == 0) index = gridDim.x + atomicAdd(&p.counter(), 1);
+    index = __shfl_sync(kWholeWarp, index, 0);
   }
-  if (lane_index() == 0) {
-    claim().flags = Label::kDone;
-    shared.full[ring.stage].arrive();
-  }
+  send({Label::kDone}, -1);
 }
 
 // Two warpgroups take turns on the tensor cores, so that one's softmax hides behind the other's
@@ -164,9 +172,9 @@ DEVICE void add_values(Accumulator& result, Probabilities& probabilities, const 
     if (TURNS == 2 && chunk == kChunks - 1) turns.pass();
   };
 
-  if (WEIGH_FIRST) result.weigh(probabilities);
   UNROLL for (int chunk = 0; chunk < kBuffers && chunk < kChunks; ++chunk) start(chunk);
-  if (!WEIGH_FIRST) result.weigh(probabilities);
+  if (!LEAD) result.compare(probabilities);
+  result.weigh(probabilities);
   meanwhile();
   UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
     if (chunk + 1 < kChunks) {
@@ -217,17 +225,18 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
       if (!EARLY) start_scores(scores, shared, consumer, tile.k);
       if (TURNS == 1 && !first) turns.pass();
       const u32 flags = label.flags;
-      const softmax::Factors factors(scales, q_scale, flags & (Label::kOnEdge | Label::kReadsMask));
+      auto place = [&](int first_key) {
+        return TilePlace{first_key, bool(flags & Label::kOnEdge), kHasMask && flags & Label::kReadsMask};
+      };
+      const softmax::Factors factors(scales, q_scale, place(0).adds_bias());
       last = flags & Label::kLast;
       ptx::wgmma_wait<0>(scores);
 
-      auto mask = [&](float (&logits)[kScores]) {
-        const TilePlace place = {label.first_key, bool(label.flags & Label::kOnEdge),
-                                 bool(label.flags & Label::kReadsMask)};
-        apply_mask(p, item.rows, row(), place, logits);
+      auto mask = [&](float (&logits)[kScores], auto may_add) {
+        if (place(0).masked()) apply_mask<may_add.value>(p, item.rows, row(), place(label.first_key), logits);
       };
       Probabilities probabilities;
-      softmax::of_tile(scores, scales, q_scale, factors, mask, probabilities);
+      softmax::of_tile(scores, scales, q_scale, factors, mask, probabilities, [&] { if (LEAD) result.compare(probabilities); });
 
       ptx::pin(probabilities.words);
       turns.take();
@@ -255,10 +264,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) hopper_attention(const
   ptx::fence_async_proxy();
   __syncthreads();
 
-  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warpgroup == 0) {
     ptx::shrink_registers<kProducerRegisters>();
-    if (threadIdx.x < 32) produce(p, shared);
+    if (warp == 0) produce(p, shared);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
     consume(p, shared, warpgroup - 1);

@@ -17,13 +17,14 @@ DEVICE float masked_logit(float logit, T entry) {
 
 // `row` is the fragment's first within the block. Hidden logits are replaced, never added to, so
 // that nothing a hidden key holds can reach the result.
+template <bool kMayAdd>
 DEVICE void apply_mask(const Params& p, const Rows& rows, int row, const TilePlace& place,
                        float (&logits)[kScores]) {
   const int key = place.first_key + first_column();
   UNROLL for (int r = 0; r < 2; ++r) {
     const int query = min(rows.first_query + row + row_in_fragment(r), rows.sequence.queries - 1);
     const int visible = (p.causal ? min(rows.sequence.keys, query + 1) : rows.sequence.keys) - key;
-    if (kHasMask && place.reads_mask) {
+    if (kHasMask && (kMayAdd || kSame<MaskType, bool>) && place.reads_mask) {
       const i64 stride = kMaskContiguous ? 1 : p.mask_strides.channel;
       const MaskType* mask = p.mask + p.mask_strides.of(rows.b, rows.head, query) + key * stride;
       UNROLL for (int i = 0; i < kScores; ++i) {

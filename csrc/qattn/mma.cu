@@ -146,14 +146,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __
     queries.multiply(scores, stages[stage].tile.k);
 
     const TilePlace place = range.place(tile);
-    const bool masked = place.on_edge || place.reads_mask;
     Probabilities probabilities[kFragments];
     UNROLL for (int f = 0; f < kFragments; ++f) {
-      auto mask = [&](float (&logits)[kScores]) {
-        if (masked) apply_mask(p, item().rows, row(f), place, logits);
+      auto mask = [&](float (&logits)[kScores], auto may_add) {
+        if (place.masked()) apply_mask<may_add.value>(p, item().rows, row(f), place, logits);
       };
       const TileScales& scales = stages[stage].scales;
-      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], masked}, mask, probabilities[f]);
+      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], place.adds_bias()}, mask,
+                       probabilities[f], [&] { results[f].compare(probabilities[f]); });
     }
 
     add_values(results, probabilities, stages[stage].tile.v);

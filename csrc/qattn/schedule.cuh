@@ -5,11 +5,17 @@
 #pragma once
 #include "params.cuh"
 
+#ifndef HIDE
+#define HIDE 1
+#endif
 // What the softmax must know about a tile besides its scores.
 struct TilePlace {
   int first_key;
   bool on_edge;     // some of its keys lie beyond the last one, or the causal diagonal
   bool reads_mask;
+
+  DEVICE bool masked() const { return on_edge || reads_mask; }
+  DEVICE bool adds_bias() const { return HIDE ? !kSame<MaskType, bool> && reads_mask : masked(); }
 };
 
 struct Item {

@@ -14,6 +14,9 @@ struct Probabilities {
   u32 rounded_sum[2];  // this thread's share of integer P, to take V's offset out again
 };
 
+#ifndef HIDE
+#define HIDE 1
+#endif
 namespace softmax {
 
 using Scores = u32[kScores];
@@ -21,16 +24,12 @@ constexpr int kGroupScores = kScores / kGroups;
 
 // Integer products are added to the bits of this float. It lies so far inside a range of floats one
 // apart that the sum is the float of kScoreBias plus the score, and needs no conversion.
-#ifndef MAGIC
-#define MAGIC 1
-#endif
-constexpr float kScoreBias = kQkFormat == Format::int8 && MAGIC ? 16 * 888 * 888 : 0;
-static_assert(kScoreBias == 0 || (kScoreBias - 127 * 127 * kDim >= 1 << 23 && kScoreBias + 127 * 127 * kDim < 1 << 24),
+constexpr float kScoreBias = kQkFormat == Format::int8 ? 16 * 888 * 888 : 0;
+static_assert(kScoreBias == 0 || (kScoreBias - 127 * 127 * kDim >= 1 << 23 &&
+                                  kScoreBias + 127 * 127 * kDim < 1 << 24),
               "a score could leave the range");
 
-DEVICE float score(u32 word) {
-  return kQkFormat == Format::int8 && !MAGIC ? __int2float_rn(word) : __uint_as_float(word);
-}
+DEVICE float score(u32 word) { return __uint_as_float(word); }
 
 DEVICE u32 larger_score(u32 a, u32 b) {
   if constexpr (kQkFormat == Format::int8) return max(int(a), int(b));
@@ -56,10 +55,10 @@ struct Factors {
   float factor[kGroups][2], base[kGroups][2];  // from a biased score to its logit plus V's scale
   bool plain;                                  // the whole warp can take by_group
 
-  DEVICE Factors(const TileScales& scales, const float (&q_scale)[2], bool masked) {
+  DEVICE Factors(const TileScales& scales, const float (&q_scale)[2], bool adds_bias) {
     // Beyond this factor, a logit's rounding error could overflow P.
     constexpr float kLargestFactor = 1000 / (kQkLimit * kQkLimit);
-    u32 uneven = masked;
+    u32 uneven = adds_bias;
     float largest = 0;
     UNROLL for (int g = 0; g < kGroups; ++g) {
       const uint4 words = *reinterpret_cast<const uint4*>(&scales.group[g]);
@@ -67,8 +66,9 @@ struct Factors {
       uneven |= words.w;  // both flags
       largest = g ? fmaxf(largest, group.k) : group.k;
       UNROLL for (int r = 0; r < 2; ++r) {
-        factor[g][r] = q_scale[r] * group.k;
+        factor[g][r] = q_scale[r] * group.k + kQkScaleFloor;  // never zero, for a score of -inf
         base[g][r] = kScoreBias ? group.v_log2 - kScoreBias * factor[g][r] : group.v_log2;
+        ptx::pin(factor[g][r]), ptx::pin(base[g][r]);
       }
     }
     plain = !__any_sync(kWholeWarp, (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor));
@@ -92,19 +92,16 @@ DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
     UNROLL for (int g = 0; g < kGroups; ++g) {
       const u32 most = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
       const float group_top = score(most) * f.factor[g][r] + f.base[g][r];
-      top[r] = g ? fmaxf(top[r], group_top) : group_top;
+      top[r] = fmaxf(g ? top[r] : -kFloatMax, group_top);
     }
     top[r] = across_lanes<Max, 4>(top[r]);
   }
 }
 
-#ifndef MAX_FIRST
-#define MAX_FIRST 0
-#endif
-// The usual tile: nothing is masked and groups share their scales. The maximum is taken on raw
+// The usual tile: no bias is added and groups share their scales. The maximum is taken on raw
 // scores, and all scales fold into one multiply-add before the exponential.
 DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f, Probabilities& out) {
-  if (!MAX_FIRST) find_tops(scores, f, out.top);
+  find_tops(scores, f, out.top);
   float p[kScores];
   UNROLL for (int g = 0; g < kGroups; ++g) {
     float offset[2], sum[2];
@@ -136,7 +133,7 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
     const float k_scale = ptx::unpack<bfloat16>(both, 0) + 0 * ptx::unpack<bfloat16>(both, 1);
     // Not fused with taking off the top, which would leave huge logits their rounding error.
     p[i] = __fmul_rn((score(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
-    asm volatile("" : "+f"(p[i]));
+    ptx::pin(p[i]);
     if (i % 16 == 15) ptx::schedule_fence();
   }
   mask(p);
@@ -163,18 +160,19 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
   pack(p, out);
 }
 
-// `mask` is called on the logits of a tile that is not plain.
-template <class Mask>
-DEVICE void of_tile(const Scores& scores, const TileScales& scales, const float (&q_scale)[2],
-                    const Factors& factors, Mask mask, Probabilities& out) {
-  if (MAX_FIRST) {
-    find_tops(scores, factors, out.top);
-    if (!__any_sync(kWholeWarp, !factors.plain | (out.top[0] + out.top[1] == 1e38f))) by_group(scores, scales, factors, out);
-    else by_key(scores, scales.key, q_scale, mask, out);
-    return;
+// `mask` is called on the raw scores of a plain tile, which it can only hide, or else on the logits.
+// `then` is called at the end of either path, whose exponentials leave time to spare.
+template <class Mask, class Then>
+DEVICE void of_tile(Scores& scores, const TileScales& scales, const float (&q_scale)[2], const Factors& factors,
+                    Mask mask, Probabilities& out, Then then) {
+  if (factors.plain) {
+    if (HIDE) mask(reinterpret_cast<float (&)[kScores]>(scores), Flag<false>());
+    by_group(scores, scales, factors, out);
+    then();
+  } else {
+    by_key(scores, scales.key, q_scale, [&](float (&logits)[kScores]) { mask(logits, Flag<true>()); }, out);
+    then();
   }
-  if (factors.plain) by_group(scores, scales, factors, out);
-  else by_key(scores, scales.key, q_scale, mask, out);
 }
 
 }  // namespace softmax

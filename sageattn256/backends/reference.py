@@ -51,10 +51,9 @@ def attend(
     # Means and channel scales are exact algebra: they change the rounding error alone.
     all_queries = q.flatten(2, 3)
     every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
-    _, q_spread = statistics(all_queries, every, "none", recipe.QK_SPREAD_FLOOR)
-    k_mean, k_spread = statistics(k, live, "all", recipe.QK_SPREAD_FLOOR)
-    v_centring = "one-signed" if precision.pv == "fp8" else "all"
-    v_mean, v_spread = statistics(v, live, v_centring, recipe.V_SPREAD_FLOOR)
+    _, q_spread = statistics(all_queries, every, math.inf, recipe.QK_SPREAD_FLOOR)
+    k_mean, k_spread = statistics(k, live, 0, recipe.QK_SPREAD_FLOOR)
+    v_mean, v_spread = statistics(v, live, recipe.V_CENTRING[precision.pv], recipe.V_SPREAD_FLOOR)
     # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
     balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
 
@@ -115,8 +114,11 @@ def sample(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
     return x.take_along_dim(token[..., None], 2), (rank < count)[..., None]
 
 
-def statistics(x: Tensor, live: Tensor, centring: str, floor: float) -> tuple[Tensor, Tensor]:
-    """Each channel's centre, and its spread around it, from a sample without outlier tokens."""
+def statistics(x: Tensor, live: Tensor, centring: float, floor: float) -> tuple[Tensor, Tensor]:
+    """Each channel's centre, and its spread around it, from a sample without outlier tokens.
+
+    The centre is the mean where that reaches `centring` times the mean magnitude, else zero.
+    """
     x, filled = sample(x, live)
     size = x.abs().amax(-1, keepdim=True)
     finite = filled & size.isfinite()
@@ -124,11 +126,7 @@ def statistics(x: Tensor, live: Tensor, centring: str, floor: float) -> tuple[Te
     kept = finite & (size.log2() <= typical + recipe.OUTLIER_LOG2)
 
     mean = _mean_of(x, kept)
-    if centring == "none":
-        mean = torch.zeros_like(mean)
-    elif centring == "one-signed":  # floats are finest near zero, so keep what lies around it
-        crosses = (kept & (x <= 0)).any(2, keepdim=True) & (kept & (x >= 0)).any(2, keepdim=True)
-        mean = mean.masked_fill(crosses, 0)
+    mean = mean.where(mean.abs() >= centring * _mean_of(x.abs(), kept), 0)
     # Halves and absolute values, since differences and squares can overflow.
     deviation = (x / 2 - mean / 2).abs().where(kept, 0)
     spread = torch.maximum(_mean_of(deviation, kept), deviation.amax(2, keepdim=True) / 5)

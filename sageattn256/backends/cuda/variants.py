@@ -117,6 +117,7 @@ class Variant:
             "QK_LIMIT": recipe.QK_LIMIT[precision.qk],
             "P_LIMIT": recipe.P_LIMIT[precision.pv],
             "P_LIMIT_LOG2": math.log2(recipe.P_LIMIT[precision.pv]),
+            "V_CENTRING": recipe.V_CENTRING[precision.pv],
             "V_LIMIT": recipe.V_LIMIT[precision.pv],
             **{name: getattr(recipe, name) for name in _RECIPE_CONSTANTS},
             "PARAMS_BYTES": ctypes.sizeof(Params),
