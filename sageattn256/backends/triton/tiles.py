@@ -27,7 +27,7 @@ TILES: dict[tuple[str | int, ...], Tiles] = {
     ("wgmma", 128): Tiles(64, 128, 128, 4, 3, descriptors=True),
     ("wgmma", 128, "fp16"): Tiles(64, 64, 128, 4, 3, descriptors=True),
     ("wgmma", 256): Tiles(128, 128, 64, 8, 3, descriptors=True),
-    ("wgmma", 256, "fp8", "fp16"): Tiles(128, 128, 256, 8, 3, descriptors=True),
+    ("wgmma", 256, "fp8"): Tiles(128, 128, 128, 8, 3, descriptors=True),
     ("wgmma", 256, "fp16"): Tiles(128, 64, 128, 8, 3, descriptors=True),
     ("tcgen05", 64): Tiles(128, 64, 64, 4, 3, descriptors=True, widened=True),
     ("tcgen05", 128): Tiles(128, 64, 128, 8, 3, descriptors=True, widened=True),
