@@ -1,5 +1,7 @@
 """The Triton kernels compile for each architecture, and use it as intended. No GPU is needed."""
 
+import re
+
 import pytest
 import torch
 
@@ -38,6 +40,7 @@ def test_hopper_overlaps_its_loads_and_sums_in_fp16_without_spills():
     assert "memdesc<3x128x256xi8" in kernel.asm["ttgir"]  # three tiles of K in flight
     assert kernel.metadata.shared <= ARCHITECTURES[HOPPER].shared_memory
     assert resources(kernel)[1] == 0
+    assert kernel.metadata.global_scratch_size == 0  # descriptors go by value, with no allocator
 
 
 def test_sm100_uses_tcgen05_within_its_tensor_memory():
@@ -53,8 +56,24 @@ def test_every_step_of_a_packed_and_masked_call_compiles_without_spills():
     assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 7
 
 
-def test_other_lengths_reuse_the_kernels():
-    def hashes(tokens):
-        return [build(HOPPER, step).hash for step in steps(HOPPER, Precision(), 64, tokens)[1:3]]
+def test_lengths_packing_and_masks_share_the_pre_pass():
+    def hashes(**call):
+        launches = steps(HOPPER, Precision(), 64, **call)
+        return [build(HOPPER, step).hash for step in launches[-5:-3]]  # statistics and queries
 
-    assert hashes(1) == hashes(77) == hashes(256)
+    mask = torch.ones(256, 256, dtype=torch.bool)
+    assert hashes(tokens=1) == hashes(tokens=77, packed=True) == hashes(mask=mask)
+
+
+def test_a_masks_shape_and_offset_compile_nothing_new():
+    def hashes(mask):
+        launches = steps(HOPPER, Precision(), 64, mask=mask, packed=True)
+        return [build(HOPPER, step).hash for step in launches]
+
+    room = torch.ones(2, 257, 259, dtype=torch.bool)
+    assert hashes(room[0, 0, :256]) == hashes(room[:, 1:, 2:-1])
+
+
+def test_aligned_tensors_move_in_whole_vectors():
+    for step in steps(HOPPER, Precision(), head_dim=40):
+        assert not re.search(r"(ld|st)\.global\.b16", build(HOPPER, step).asm["ptx"]), step.kernel

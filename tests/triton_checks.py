@@ -6,9 +6,11 @@ from itertools import pairwise
 import pytest
 import torch
 import triton_interpreter
+from support import shifted
 
 from sageattn256 import arguments, recipe, sageattn, sageattn_varlen
 from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.backends import reference
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
 from sageattn256.problem import Tensors
@@ -45,8 +47,8 @@ def poisoned_memory():
 def test_each_precision_errs_as_the_reference_does(precision, poisoned_memory):
     q, k, v = normal(queries=64, head_dim=64)
     v += 1
-    reference = sageattn(q, k, v, backend="reference", **precision.options())
-    expected = relative_error(reference, exact_attention(q, k, v))
+    model = sageattn(q, k, v, backend="reference", **precision.options())
+    expected = relative_error(model, exact_attention(q, k, v))
     assert error(q, k, v, precision) == pytest.approx(expected, rel=0.2)
 
 
@@ -80,6 +82,48 @@ def test_mixed_dtypes_and_any_strides():
     q = q.bfloat16().mT.contiguous().mT
     k = k.float().transpose(1, 2).contiguous().transpose(1, 2)
     assert error(q, k, v[:1].expand_as(v)) < LIMITS["int8"]
+
+
+def test_tensors_and_masks_that_start_at_odd_addresses():
+    q, k, v = normal(keys=30)
+    mask = torch.rand(20, 30) > 0.3
+    *moved, moved_mask = map(shifted, (q, k, v, mask))
+    assert torch.equal(attend(*moved, attn_mask=moved_mask), attend(q, k, v, attn_mask=mask))
+
+
+def test_the_statistics_are_the_references():
+    q, k, v = (x * torch.randn(40).exp() + 1 for x in normal(50, 300, 40, heads=3))
+    k[:, :, ::9] *= 100
+    mask = torch.rand(300) > 0.3
+    problem = arguments.describe(q, k, v, mask, "HND", False, None, None, True)
+    plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision(), True))
+    for step in plan.steps(Tensors(q, k, v, torch.empty_like(q), None, mask)):
+        step.kernel[step.grid](*step.arguments, **step.options)
+    table = step.arguments[4][0, :, :40]
+
+    every, live = torch.ones(1, 1, 150, dtype=torch.bool), mask.view(1, 1, -1)
+    floor = recipe.QK_SPREAD_FLOOR
+    q_mean, q_spread = reference.statistics(q.view(1, 1, 150, 40), every, math.inf, floor)
+    k_mean, k_spread = reference.statistics(k, live, 0, floor)
+    of_values = reference.statistics(v, live, recipe.V_CENTRING["int8"], recipe.V_SPREAD_FLOOR)
+    q_log, k_log = ((x / x.mean()).log2() for x in (q_spread, k_spread))
+    expected = torch.cat([q_mean, q_log, k_mean, k_log, *of_values]).squeeze()
+    torch.testing.assert_close(table, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_queries_are_rounded_as_in_the_reference():
+    q, k, v = normal(queries=1, keys=1, head_dim=80)
+    q[..., 32:] = 0  # the first Hadamard block alone holds anything
+    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    plan = Plan(problem, recipe.Precision(), choose_tiles((8, 0), 128, recipe.Precision()))
+    for step in plan.steps(Tensors(q, k, v, torch.empty_like(q))):
+        step.kernel[step.grid](*step.arguments, **step.options)
+    every = torch.ones(1, 1, 1, dtype=torch.bool)
+    _, spread = reference.statistics(q.float(), every, math.inf, recipe.QK_SPREAD_FLOOR)
+    balance = ((spread.mean() / spread).log2() / 2).round().exp2()  # one key has no spread
+    expected, _ = reference.quantize_queries(reference.rotate(q * balance), "int8")
+    stored = step.arguments[0][0, 0, :96]
+    assert stored.view(3, 32).sort().values.tolist() == expected.view(3, 32).sort().values.tolist()
 
 
 def test_offsets_beyond_32_bits():

@@ -4,7 +4,18 @@ import triton
 import triton.language as tl
 
 from .formats import FLOAT_MAX, INF
-from .layout import Sizes, Strided, first_tile, key_span, plain, program, query_span, rows_of
+from .layout import (
+    Sizes,
+    Strided,
+    elements,
+    first_tile,
+    inside,
+    key_span,
+    plain,
+    program,
+    query_span,
+    rows_of,
+)
 from .masks import apply_mask
 from .quantize import Scales
 from .softmax import even_weights, exp, merge, merge_factors, pack_weights, uneven_weights
@@ -19,8 +30,8 @@ def _load_block(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     if isinstance(source, tl.tensor):
-        inside = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        block = tl.load(source + index * (ROWS * COLUMNS) + inside)
+        offsets = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        block = tl.load(source + index * (ROWS * COLUMNS) + offsets)
     else:
         block = tl.reshape(source.load([index.to(tl.int32), 0, 0]), (ROWS, COLUMNS))
     return block
@@ -57,7 +68,6 @@ def attend(
     out: Strided,
     lse: tl.tensor,
     sizes: Sizes,
-    head_dim: tl.tensor,
     mask_varies: tl.tensor,
     wants_lse: tl.tensor,
     ACCUMULATOR: tl.constexpr,
@@ -120,8 +130,8 @@ def attend(
             logits = scores.to(tl.float32) * tl.load(scales.key + first * KEYS + key)[None, :]
             logits *= q_scale[:, None]
             if mask is not None:
-                pointers = rows_of(mask, entry, head, tl.minimum(query, queries - 1))
-                pointers += key.to(tl.int64)[None, :] * mask.channel
+                mask_rows = rows_of(mask, entry, head, tl.minimum(query, queries - 1))
+                pointers = elements(mask, mask_rows, key)
                 logits = apply_mask(logits, tl.load(pointers, (key < keys)[None, :], other=0))
             last = tl.where(causal, tl.minimum(query, keys - 1), keys - 1) - tile * KEYS
             logits = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], logits, -INF)
@@ -156,13 +166,13 @@ def attend(
     rows = rows_of(out, entry, head, start + query)
     known = statistics_of(table, sizes, entry, kv_head, WIDTH)
     for chunk in tl.static_range(CHUNKS):
-        channels = (chunk * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+        channels = chunk * CHANNELS + tl.arange(0, CHANNELS)
         mean = chunks[chunk].to(tl.float32) * (unit / total)[:, None]
-        result = mean * tl.load(known + V_SPREAD * WIDTH + channels)
-        result += tl.load(known + V_MEAN * WIDTH + channels)
+        result = mean * tl.load(known + V_SPREAD * WIDTH + channels[None, :])
+        result += tl.load(known + V_MEAN * WIDTH + channels[None, :])
         result = tl.clamp(result, -OUT_LIMIT, OUT_LIMIT, tl.PropagateNan.ALL)
         result = tl.where(blind[:, None], 0.0, result).to(out.data.dtype.element_ty)
-        tl.store(rows + channels * out.channel, result, present[:, None] & (channels < head_dim))
+        tl.store(elements(out, rows, channels), result, inside(out, present, channels))
     if wants_lse != 0:
         shift = tl.load(scales.lse_shift + own * QUERIES + tl.arange(0, QUERIES))
         log_sum = tl.where(blind, -INF, top + tl.log(total) + shift)

@@ -27,12 +27,17 @@ def low_byte(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest(x: tl.tensor) -> tl.tensor:
+    return x + ROUNDER - ROUNDER
+
+
+@triton.jit
 def round_to(x: tl.tensor, FORMAT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """`dtype` is the format's own, or float16 for widened integers."""
     if dtype == tl.int8:
         rounded = low_byte(x + ROUNDER)
     elif FORMAT == "int8":
-        rounded = (x + ROUNDER - ROUNDER).to(dtype)
+        rounded = nearest(x).to(dtype)
     else:
         rounded = x.to(dtype)
     return rounded

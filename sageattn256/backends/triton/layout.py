@@ -2,28 +2,40 @@
 
 The workspace holds whole tiles, ordered by (sequence, head, tile). The pre-pass writes every
 element of a tile, so that the attention kernel loads them without a predicate.
+
+Triton compiles a kernel anew for an integer that is 1, a multiple of 16 or wider than 32 bits, and
+`do_not_specialize` does not reach into tuples. So counts and strides travel in a code that shows
+Triton only what it can use.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ...problem import Operand, Problem, Tensors
+from ...problem import Operand, Problem
+
+_WIDE = tl.constexpr(2**32)
+NEVER_PACKED = 1  # Triton makes it a constant, and drops the code for packed sequences
+_VECTOR = 8  # 16-bit elements to one load
 
 
 class Strided(NamedTuple):
-    """One of the caller's tensors, and its strides. A mask's keys take the place of channels."""
+    """One of the caller's tensors, with coded strides. A mask's keys take the place of channels."""
 
     data: Any
+    offset: int
     batch: int
     head: int
     token: int
-    channel: int
+    channel: int  # or a plain 1, which Triton makes a constant
+    channels: int
 
 
 class Sizes(NamedTuple):
-    """A call's counts, each passed through `opaque`. The starts are None unless it is packed."""
+    """A call's counts, each passed through `opaque`. The starts are read only if it is packed."""
 
     query_starts: Any
     key_starts: Any
@@ -34,28 +46,49 @@ class Sizes(NamedTuple):
     heads: int
     kv_heads: int
     causal: int
+    packed: int  # or NEVER_PACKED
 
 
-def strided(data: Any, operand: Operand) -> Strided:
-    return Strided(data, *operand.strides)
+def strided(
+    data: Tensor, strides: Sequence[int], channels: int, *, vectors: bool, unit: bool
+) -> Strided:
+    """Triton is told of `vectors` that all rows are aligned, and of `unit` that they are dense."""
+    offset = 0
+    if not vectors:  # a storage's start is aligned, so no offset gets a kernel of its own
+        data, offset = data.as_strided((), (), 0), int(data.storage_offset())
+    offset, batch, head, token, channel, channels = (
+        2 * n + _WIDE.value + (not vectors) for n in (offset, *strides, channels)
+    )
+    return Strided(data, offset, batch, head, token, 1 if unit else channel, channels)
 
 
-def sizes_of(problem: Problem, tensors: Tensors) -> Sizes:
+def has_vectors(data: Tensor, operand: Operand) -> bool:
+    *outer, channel = operand.strides
+    whole = all(n % _VECTOR == 0 for n in (*outer, operand.shape[3]))
+    return whole and channel == 1 and data.data_ptr() % 16 == 0
+
+
+@triton.jit
+def decoded(number: tl.tensor) -> tl.tensor:
+    """A field of `Strided`, in 64 bits."""
+    return (tl.cast(number, tl.int64) - _WIDE) >> 1
+
+
+def sizes_of(problem: Problem, query_starts: Tensor, key_starts: Tensor) -> Sizes:
     counts = (problem.q.shape[2], problem.k.shape[2], problem.queries, problem.keys)
-    counts_and_heads = (*counts, problem.heads, problem.kv_heads, problem.causal)
-    return Sizes(tensors.query_starts, tensors.key_starts, *map(opaque, counts_and_heads))
+    rest = (problem.heads, problem.kv_heads, problem.causal, problem.packed)
+    return Sizes(query_starts, key_starts, *map(opaque, counts + rest))
 
 
 def opaque(number: int) -> int:
-    """Odd and above 1. Triton compiles anew for 1 and for multiples of 16, and
-    `do_not_specialize` does not reach into tuples."""
+    """Odd and above 1."""
     return 2 * number + 3
 
 
 @triton.jit
 def plain(number: tl.tensor) -> tl.tensor:
     """The inverse of `opaque`."""
-    return ((number - 3) >> 1).to(tl.int32)
+    return tl.cast((number - 3) >> 1, tl.int32)
 
 
 def tiles_per_head(problem: Problem, operand: Operand, tile: int) -> int:
@@ -66,11 +99,10 @@ def tiles_per_head(problem: Problem, operand: Operand, tile: int) -> int:
 
 @triton.jit
 def _span(
-    starts: "tl.tensor | None", tokens: tl.tensor, longest: tl.tensor, entry: tl.tensor
+    sizes: Sizes, starts: tl.tensor, tokens: tl.tensor, longest: tl.tensor, entry: tl.tensor
 ) -> tuple:
-    if starts is None:
-        start, length = entry * 0, plain(longest)
-    else:  # under graph capture nobody has checked the starts
+    start, length = entry * 0, plain(longest)
+    if plain(sizes.packed) > 0:  # under graph capture nobody has checked the starts
         start = tl.minimum(tl.maximum(tl.load(starts + entry), 0), plain(tokens))
         end = tl.minimum(tl.maximum(tl.load(starts + entry + 1), start), plain(tokens))
         length = tl.minimum(end - start, plain(longest))
@@ -80,13 +112,13 @@ def _span(
 @triton.jit
 def query_span(sizes: Sizes, entry: tl.tensor) -> tuple:
     """A sequence's first query, and how many it has."""
-    return _span(sizes.query_starts, sizes.query_tokens, sizes.queries, entry)
+    return _span(sizes, sizes.query_starts, sizes.query_tokens, sizes.queries, entry)
 
 
 @triton.jit
 def key_span(sizes: Sizes, entry: tl.tensor) -> tuple:
     """A sequence's first key, and how many it has that causality lets some query see."""
-    start, keys = _span(sizes.key_starts, sizes.key_tokens, sizes.keys, entry)
+    start, keys = _span(sizes, sizes.key_starts, sizes.key_tokens, sizes.keys, entry)
     _, queries = query_span(sizes, entry)
     return start, tl.where(plain(sizes.causal) != 0, tl.minimum(keys, queries), keys)
 
@@ -98,26 +130,26 @@ def first_tile(
     span: tl.tuple,
     head: tl.tensor,
     heads: tl.tensor,
-    TILE: tl.constexpr,
+    tile: tl.tensor,
 ) -> tl.tensor:
     """Where one head of one sequence begins in the workspace."""
-    tiles = tl.cdiv(span[1], TILE)
-    earlier = entry * tiles if sizes.query_starts is None else span[0] // TILE + entry
+    tiles = tl.cdiv(span[1], tile)
+    earlier = tl.where(plain(sizes.packed) > 0, span[0] // tile + entry, entry * tiles)
     return earlier.to(tl.int64) * heads + head * tiles
 
 
 @triton.jit
-def program(heads: tl.tensor, longest: tl.tensor, TILE: tl.constexpr) -> tuple:
+def program(heads: tl.tensor, longest: tl.tensor, tile: tl.tensor) -> tuple:
     """This program's (sequence, head, tile). The grid is flat: its other axes end at 65,535."""
-    tiles = tl.cdiv(plain(longest), TILE)
+    tiles = tl.cdiv(plain(longest), tile)
     index = tl.program_id(0)
     return index // tiles // heads, index // tiles % heads, index % tiles
 
 
 @triton.jit
 def first_channel(x: Strided, entry: tl.tensor, head: tl.tensor, token: tl.tensor) -> tl.tensor:
-    base = x.data + entry.to(tl.int64) * x.batch + head.to(tl.int64) * x.head
-    return base + token.to(tl.int64) * x.token
+    base = x.data + (decoded(x.offset) + entry * decoded(x.batch) + head * decoded(x.head))
+    return base + token * decoded(x.token)
 
 
 @triton.jit
@@ -127,10 +159,18 @@ def rows_of(x: Strided, entry: tl.tensor, head: tl.tensor, tokens: tl.tensor) ->
 
 
 @triton.jit
-def load_rows(
-    x: Strided, rows: tl.tensor, present: tl.tensor, channels: tl.tensor, head_dim: tl.tensor
-) -> tl.tensor:
+def elements(x: Strided, rows: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    """Pointers to some channels of `rows_of(x, ...)`."""
+    return rows + channels[None, :] * tl.where(x.channel == 1, 1, decoded(x.channel))
+
+
+@triton.jit
+def inside(x: Strided, present: tl.tensor, channels: tl.tensor) -> tl.tensor:
+    return present[:, None] & (channels < decoded(x.channels).to(tl.int32))[None, :]
+
+
+@triton.jit
+def load_rows(x: Strided, rows: tl.tensor, present: tl.tensor, channels: tl.tensor) -> tl.tensor:
     """Some channels of `rows_of(x, ...)` in float32, with zeros for what is not there."""
-    inside = present[:, None] & (channels < head_dim)[None, :]
-    pointers = rows + channels.to(tl.int64)[None, :] * x.channel
-    return tl.load(pointers, inside, other=0.0).to(tl.float32)
+    loaded = tl.load(elements(x, rows, channels), inside(x, present, channels), other=0.0)
+    return loaded.to(tl.float32)

@@ -7,7 +7,18 @@ import triton.language as tl
 
 from ... import recipe
 from .formats import INF
-from .layout import Sizes, Strided, first_tile, key_span, plain, program, query_span, rows_of
+from .layout import (
+    Sizes,
+    Strided,
+    decoded,
+    elements,
+    first_tile,
+    key_span,
+    plain,
+    program,
+    query_span,
+    rows_of,
+)
 
 _MASKED_BIAS = tl.constexpr(recipe.MASKED_BIAS)
 _ROWS = tl.constexpr(32)
@@ -20,7 +31,8 @@ class Live(NamedTuple):
     flags: Any
     keys: Any  # the live keys' positions, in order
     counts: Any  # one for each sequence and head
-    heads: int  # opaque; one serves all KV heads if the mask has no head axis
+    heads: int  # opaque; 0 without a mask, and 1 serves all KV heads if it has no head axis
+    tile: int  # opaque
 
 
 @triton.jit
@@ -34,12 +46,10 @@ def apply_mask(logits: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def live_offset(
-    live: Live, sizes: Sizes, entry: tl.tensor, kv_head: tl.tensor, TILE: tl.constexpr
-) -> tl.tensor:
+def live_offset(live: Live, sizes: Sizes, entry: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
     """Where a head begins in `live.flags` and `live.keys`."""
-    heads = plain(live.heads)
-    return first_tile(sizes, entry, key_span(sizes, entry), kv_head % heads, heads, TILE) * TILE
+    heads, tile = tl.maximum(plain(live.heads), 1), plain(live.tile)
+    return first_tile(sizes, entry, key_span(sizes, entry), kv_head % heads, heads, tile) * tile
 
 
 @triton.jit
@@ -56,27 +66,27 @@ def live_keys(mask: Strided, live: Live, sizes: Sizes, TILE: tl.constexpr) -> No
 
     # From the last query up, since that one sees the most. An axis that broadcasts is read once.
     lowest = tl.where(causal, tile * TILE, 0)
-    bands = tl.where(mask.token == 0, 1, tl.cdiv(queries - lowest, _ROWS))
-    steps = bands * tl.where(mask.head == 0, 1, group)
+    bands = tl.where(decoded(mask.token) == 0, 1, tl.cdiv(queries - lowest, _ROWS))
+    steps = bands * tl.where(decoded(mask.head) == 0, 1, group)
     unseen = (key < keys).to(tl.int32)
     step = 0
     while (step < steps) & (tl.max(unseen, 0) != 0):
         query = queries - 1 - step % bands * _ROWS - tl.arange(0, _ROWS)
         visible = (key < keys)[None, :] & (query[:, None] >= tl.where(causal, key, 0)[None, :])
         rows = rows_of(mask, entry, kv_head * group + step // bands, query)
-        values = tl.load(rows + key.to(tl.int64)[None, :] * mask.channel, visible, other=0)
+        values = tl.load(elements(mask, rows, key), visible, other=0)
         hidden = apply_mask(tl.zeros(values.shape, tl.float32), values) <= _MASKED_BIAS
         unseen &= tl.min((hidden | ~visible).to(tl.int32), 0)
         step += 1
-    flags = live.flags + live_offset(live, sizes, entry, kv_head, TILE)
+    flags = live.flags + live_offset(live, sizes, entry, kv_head)
     tl.store(flags + key, ((key < keys) & (unseen == 0)).to(tl.int8))
 
 
 @triton.jit
-def rank_live_keys(live: Live, sizes: Sizes, TILE: tl.constexpr) -> None:
+def rank_live_keys(live: Live, sizes: Sizes) -> None:
     """List and count one head's live keys, so that a sample can be drawn from them alone."""
     entry = tl.program_id(0) // plain(live.heads)
-    offset = live_offset(live, sizes, entry, tl.program_id(0), TILE)
+    offset = live_offset(live, sizes, entry, tl.program_id(0))
     _, keys = key_span(sizes, entry)
     count = 0
     for first in range(0, keys, _SCAN):

@@ -10,12 +10,21 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ... import recipe
-from ...problem import Problem, Tensors
+from ...problem import Operand, Problem, Tensors
 from ...recipe import Precision
 from . import statistics
 from .attention import attend
 from .formats import STORAGE
-from .layout import Sizes, Strided, opaque, sizes_of, strided, tiles_per_head
+from .layout import (
+    NEVER_PACKED,
+    Sizes,
+    Strided,
+    has_vectors,
+    opaque,
+    sizes_of,
+    strided,
+    tiles_per_head,
+)
 from .masks import Live, live_keys, rank_live_keys
 from .quantize import Scales, quantize_keys, quantize_queries, quantize_values
 from .tiles import Tiles
@@ -38,6 +47,8 @@ class Plan:
     def __init__(self, problem: Problem, precision: Precision, tiles: Tiles) -> None:
         self.problem, self.precision, self.tiles = problem, precision, tiles
         self.width = recipe.padded_head_dim(problem.head_dim)
+        # A null pointer for what a call lacks, where None would be a kernel of its own.
+        self.absent = self._empty(0, dtype=torch.int32)
 
     def __call__(self, tensors: Tensors) -> None:
         device = self.problem.device
@@ -48,35 +59,33 @@ class Plan:
     def steps(self, tensors: Tensors) -> Iterator[Step]:
         """The launches in order; attention is the last."""
         problem, precision, tiles, width = self.problem, self.precision, self.tiles, self.width
-        sizes, head_dim = sizes_of(problem, tensors), problem.head_dim
-        q = self._tokens(strided(tensors.q, problem.q))
-        k = self._tokens(strided(tensors.k, problem.k))
-        v = self._tokens(strided(tensors.v, problem.v))
+        starts = tensors.query_starts, tensors.key_starts
+        sizes = sizes_of(problem, *(self.absent if x is None else x for x in starts))
+        inputs = (tensors.q, problem.q), (tensors.k, problem.k), (tensors.v, problem.v)
 
-        mask = live = None
+        mask, live_heads = None, 0
         if problem.mask is not None and tensors.mask is not None:
-            is_bool = problem.mask.dtype == torch.bool
-            mask = strided(
-                tensors.mask.view(torch.uint8) if is_bool else tensors.mask, problem.mask
-            )
-            live_heads = problem.kv_heads if mask.head else 1
-            live = self._live(live_heads)
+            is_bool, strides = problem.mask.dtype == torch.bool, problem.mask.strides
+            data = tensors.mask.view(torch.uint8) if is_bool else tensors.mask
+            mask = strided(data, strides, problem.keys, vectors=False, unit=strides[3] == 1)
+            live_heads = problem.kv_heads if strides[1] else 1
+        live = self._live(live_heads)
+        if mask is not None:
             yield from self._live_steps(mask, live, live_heads, sizes)
 
         all_kv_heads = problem.batch * problem.kv_heads
         table = self._empty(all_kv_heads, statistics.ROWS.value, width)
-        centre_all_values = int(precision.pv != "fp8")
-        options: dict[str, Any] = {
-            "TILE": tiles.keys if live else 0,
-            "WIDTH": width,
-            "num_warps": width // 16,
-        }
+        v_centring = recipe.V_CENTRING[precision.pv]
+        options: dict[str, Any] = {"WIDTH": width, "num_warps": width // 16}
+        vectors = all(has_vectors(*x) for x in inputs)
+        q, k, v = (self._tokens(*x, vectors) for x in inputs)
         one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
         for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
-            arguments = (*three, live, table, sizes, head_dim, role, centre_all_values)
+            arguments = (*three, live, table, sizes, role, v_centring)
             grid = (all_kv_heads, 3 if one_dtype else 1)
             yield Step(statistics.gather_statistics, grid, arguments, options)
 
+        q, k, v = (self._tokens(*x) for x in inputs)
         q8, k8, v8, scales = self._workspace()
         qk_scales = scales._replace(value_sums=None)  # the same variants for every PV format
         qk_format = {"FORMAT": precision.qk, "LIMIT": recipe.QK_LIMIT[precision.qk]}
@@ -85,8 +94,8 @@ class Plan:
         yield Step(
             quantize_queries,
             query_grid,
-            (q, q8, qk_scales, table, sizes, head_dim, problem.scale),
-            {**qk_format, "TILE": tiles.queries, "WIDTH": width},
+            (q, q8, qk_scales, table, sizes, problem.scale, tiles.queries),
+            {**qk_format, "WIDTH": width},
         )
         key_grid = (all_kv_heads * triton.cdiv(problem.keys, tiles.keys),)
         warps = max(4, tiles.keys * width // _QUANTIZED_PER_WARP)
@@ -95,16 +104,18 @@ class Plan:
             (quantize_values, v, v8, scales, v_format),
         ):
             options = {**number_format, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
-            yield Step(kernel, key_grid, (x, x8, own, table, live, sizes, head_dim), options)
+            yield Step(kernel, key_grid, (x, x8, own, table, live, sizes), options)
 
-        out = self._tokens(strided(tensors.out, problem.out))
+        out = self._tokens(tensors.out, problem.out)
         lse = table if tensors.lse is None else tensors.lse  # any pointer, to spare a variant
         flags = int(self._mask_varies()), int(tensors.lse is not None)
+        if not problem.packed:  # worth a kernel: spans that are loaded take scarce registers
+            sizes = sizes._replace(packed=NEVER_PACKED)
         blocks = map(self._blocks, (q8, k8, v8))
         yield Step(
             attend,
             query_grid,
-            (*blocks, scales, table, mask, out, lse, sizes, head_dim, *flags),
+            (*blocks, scales, table, mask, out, lse, sizes, *flags),
             {
                 "ACCUMULATOR": precision.accum,
                 "P_FORMAT": precision.pv,
@@ -119,8 +130,11 @@ class Plan:
             },
         )
 
-    def _tokens(self, x: Strided) -> Strided:
-        return x._replace(batch=0) if self.problem.packed else x
+    def _tokens(self, data: Tensor, operand: Operand, vectors: bool = True) -> Strided:
+        """Two kernels serve all layouts: one moves whole vectors, the other single elements."""
+        vectors = vectors and has_vectors(data, operand)
+        strides = (0, *operand.strides[1:]) if self.problem.packed else operand.strides
+        return strided(data, strides, self.problem.head_dim, vectors=vectors, unit=vectors)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.problem.device)
@@ -132,13 +146,14 @@ class Plan:
             keys=self._empty(keys, self.tiles.keys, dtype=torch.int32),
             counts=self._empty(self.problem.batch, heads, dtype=torch.int32),
             heads=opaque(heads),
+            tile=opaque(self.tiles.keys),
         )
 
     def _live_steps(self, mask: Strided, live: Live, heads: int, sizes: Sizes) -> Iterator[Step]:
-        all_heads, options = self.problem.batch * heads, {"TILE": self.tiles.keys}
+        all_heads = self.problem.batch * heads
         grid = (all_heads * triton.cdiv(self.problem.keys, self.tiles.keys),)
-        yield Step(live_keys, grid, (mask, live, sizes), options)
-        yield Step(rank_live_keys, (all_heads,), (live, sizes), options)
+        yield Step(live_keys, grid, (mask, live, sizes), {"TILE": self.tiles.keys})
+        yield Step(rank_live_keys, (all_heads,), (live, sizes), {})
 
     def _workspace(self) -> tuple[Tensor, Tensor, Tensor, Scales]:
         problem, tiles, width = self.problem, self.tiles, self.width

@@ -19,7 +19,7 @@ from .layout import (
     rows_of,
 )
 from .masks import Live, live_offset
-from .statistics import K_MEAN, K_SPREAD, Q_SPREAD, V_MEAN, V_SPREAD, statistics_of
+from .statistics import K_MEAN, V_MEAN, V_SPREAD, log2_balance, statistics_of
 
 _QK_SCALE_FLOOR = tl.constexpr(recipe.QK_SCALE_FLOOR)
 _V_SCALE_FLOOR = tl.constexpr(recipe.V_SCALE_FLOOR)
@@ -48,10 +48,17 @@ def _butterfly(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rotate(quarters: tl.tuple) -> tl.tensor:
-    """Mix channels in blocks of 32, eight from each quarter of the head, without normalising.
+def _quarter(quarter: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Eight channels of each block of 32."""
+    index = tl.arange(0, WIDTH // 4)
+    return index // 8 * 32 + quarter * 8 + index % 8
 
-    A thread loads the same eight channels of each quarter, so a block stays in its registers.
+
+@triton.jit
+def rotate(quarters: tl.tuple) -> tl.tensor:
+    """Mix channels in blocks of 32, without normalising. Q and K come out in the same order.
+
+    Loaded by `_quarter`, a block lies in the registers of one thread.
     """
     x = tl.join(tl.join(quarters[0], quarters[1]), tl.join(quarters[2], quarters[3]))
     x = tl.reshape(x, (x.shape[0], x.shape[1] // 8, 32))
@@ -74,40 +81,39 @@ def _scaled(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tile_size"])
 def quantize_queries(
     q: Strided,
     out: tl.tensor,
     scales: Scales,
     table: tl.tensor,
     sizes: Sizes,
-    head_dim: tl.tensor,
     logit_scale: tl.tensor,
+    tile_size: tl.tensor,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
-    TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """A scale for each token. The sign of the logits' scale goes into Q."""
     heads = plain(sizes.heads)
-    entry, head, tile = program(heads, sizes.queries, TILE)
+    entry, head, tile = program(heads, sizes.queries, tile_size)
     start, queries = query_span(sizes, entry)
-    if tile * TILE >= queries:
+    if tile * tile_size >= queries:
         return
     kv_head = head // (heads // plain(sizes.kv_heads))
     known = statistics_of(table, sizes, entry, kv_head, WIDTH)
-    base = first_tile(sizes, entry, (start, queries), head, heads, TILE) * TILE
+    base = first_tile(sizes, entry, (start, queries), head, heads, tile_size) * tile_size
 
-    for first in range(tile * TILE, tile * TILE + TILE, _QUERIES_AT_ONCE):
+    for first in range(tile * tile_size, (tile + 1) * tile_size, _QUERIES_AT_ONCE):
         query = first + tl.arange(0, _QUERIES_AT_ONCE)
         rows = rows_of(q, entry, head, start + query)
         quarters: tl.tuple = ()
         shift = tl.zeros([_QUERIES_AT_ONCE, WIDTH // 4], tl.float32)
         for quarter in tl.static_range(4):
-            channels = quarter * (WIDTH // 4) + tl.arange(0, WIDTH // 4)
-            x = load_rows(q, rows, query < queries, channels, head_dim)
+            channels = _quarter(quarter, WIDTH)
+            x = load_rows(q, rows, query < queries, channels)
             each = known + channels[None, :]
-            balance = tl.load(each + K_SPREAD * WIDTH) / tl.load(each + Q_SPREAD * WIDTH)
+            balance = tl.exp2(log2_balance(each, WIDTH))
             quarters += (x * (balance * _HADAMARD_NORM),)
             shift += x * tl.load(each + K_MEAN * WIDTH)
         rotated = rotate(quarters)
@@ -136,17 +142,16 @@ def group_scales(x: tl.tensor, alive: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.
 
 @triton.jit
 def _alive(
-    live: "Live | None",
+    live: Live,
     sizes: Sizes,
     entry: tl.tensor,
     head: tl.tensor,
     key: tl.tensor,
     keys: tl.tensor,
 ) -> tl.tensor:
-    if live is None:
-        alive = key < keys
-    else:
-        alive = tl.load(live.flags + live_offset(live, sizes, entry, head, key.shape[0]) + key) != 0
+    alive = key < keys
+    if plain(live.heads) != 0:
+        alive = tl.load(live.flags + live_offset(live, sizes, entry, head) + key) != 0
     return alive
 
 
@@ -156,9 +161,8 @@ def quantize_keys(
     out: tl.tensor,
     scales: Scales,
     table: tl.tensor,
-    live: "Live | None",
+    live: Live,
     sizes: Sizes,
-    head_dim: tl.tensor,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE: tl.constexpr,
@@ -174,10 +178,10 @@ def quantize_keys(
     known = statistics_of(table, sizes, entry, head, WIDTH)
     quarters: tl.tuple = ()
     for quarter in tl.static_range(4):
-        channels = quarter * (WIDTH // 4) + tl.arange(0, WIDTH // 4)
+        channels = _quarter(quarter, WIDTH)
         each = known + channels[None, :]
-        x = load_rows(k, rows, key < keys, channels, head_dim) - tl.load(each + K_MEAN * WIDTH)
-        balance = tl.load(each + Q_SPREAD * WIDTH) / tl.load(each + K_SPREAD * WIDTH)
+        x = load_rows(k, rows, key < keys, channels) - tl.load(each + K_MEAN * WIDTH)
+        balance = tl.exp2(-log2_balance(each, WIDTH))
         quarters += (x * (balance * _HADAMARD_NORM),)
     rotated = rotate(quarters)
 
@@ -202,9 +206,8 @@ def quantize_values(
     out: tl.tensor,
     scales: Scales,
     table: tl.tensor,
-    live: "Live | None",
+    live: Live,
     sizes: Sizes,
-    head_dim: tl.tensor,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
     TILE: tl.constexpr,
@@ -220,7 +223,7 @@ def quantize_values(
     channels = tl.arange(0, WIDTH)
     each = statistics_of(table, sizes, entry, head, WIDTH) + channels[None, :]
     narrowing = 1 / tl.load(each + V_SPREAD * WIDTH)
-    x = load_rows(v, rows_of(v, entry, head, start + key), key < keys, channels, head_dim)
+    x = load_rows(v, rows_of(v, entry, head, start + key), key < keys, channels)
     # Halves, since the difference can overflow.
     x = (x * 0.5 - tl.load(each + V_MEAN * WIDTH) * 0.5) * (narrowing * 2)
 
