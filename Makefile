@@ -7,23 +7,28 @@ RUN := $(VENV)/bin/python
 CU12 := $(VENV)/nvrtc-12.8
 COMPILE := -m sageattn256 compile --arch all --fail-on-spills
 
-.PHONY: demo test lint kernels dist
+.PHONY: demo test pytest kernels kernels-cu12 lint dist
 
 demo: $(VENV)/.installed
 	$(RUN) -m sageattn256 demo $(ARGS)
 
-test: $(VENV)/.installed
+test: kernels pytest
+
+pytest: $(VENV)/.installed
 	$(RUN) -m pytest $(ARGS)
+
+# Minutes, on every core, after a change to the kernels. Otherwise all comes from the disk cache.
+kernels: $(VENV)/.installed
+	$(RUN) $(COMPILE)
+
+kernels-cu12: $(VENV)/.installed $(CU12)/.installed
+	PYTHONPATH=$(CU12) $(RUN) -c "from sageattn256.runtime.nvrtc import version; assert version() == (12, 8), version()"
+	PYTHONPATH=$(CU12) $(RUN) $(COMPILE)
 
 lint: $(VENV)/.installed
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
 	$(RUN) -m mypy
-
-kernels: $(VENV)/.installed $(CU12)/.installed
-	$(RUN) $(COMPILE)
-	PYTHONPATH=$(CU12) $(RUN) -c "from sageattn256.runtime.nvrtc import version; assert version() == (12, 8), version()"
-	PYTHONPATH=$(CU12) $(RUN) $(COMPILE)
 
 dist: $(VENV)/.installed
 	$(RUN) -m build
