@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import logging
 from functools import cache
 
 import torch
@@ -10,6 +11,16 @@ from .. import architectures, recipe
 from ..errors import SetupError, UnsupportedError
 from ..problem import Launch, Problem
 from ..recipe import Precision
+
+_NO_TRITON = "backend 'triton' needs Triton: pip install triton"
+
+
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _triton_interprets() -> bool:
+    return _has_triton() and importlib.import_module("triton").knobs.runtime.interpret
 
 
 def _capability(device: torch.device) -> architectures.Capability | None:
@@ -23,18 +34,15 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
     """The error that asking for this backend on this device raises, if any."""
     if name == "reference":
         return None
-    if name == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return SetupError("backend 'triton' needs Triton: pip install triton")
-        if device.type == "cpu" and importlib.import_module("triton").knobs.runtime.interpret:
-            return None
+    if name == "triton" and device.type == "cpu" and _triton_interprets():
+        return None
     capability = _capability(device)
     if capability is None or capability < architectures.OLDEST:
         found = f"{device}" if capability is None else f"compute capability {capability}"
         message = f"backend {name!r} needs an NVIDIA GPU from Ampere on, got {found}"
         return UnsupportedError(message, "unsupported device")
     if name == "triton":
-        return None
+        return None if _has_triton() else SetupError(_NO_TRITON)
     architecture = architectures.ARCHITECTURES.get(capability)
     if architecture is None or name not in architecture.backends:
         message = f"backend {name!r} has no kernel for compute capability {capability}"
@@ -62,17 +70,21 @@ def precisions(name: str, device: torch.device) -> list[Precision]:
 
 
 def _default(device: torch.device) -> str:
+    """The best backend that runs. If none does, the one whose error helps most."""
     if device.type != "cuda":
         return "reference"
-    problems = []
-    for name in ("hopper", "mma", "triton"):
-        if (problem := _obstacle(name, device)) is None:
-            return name
-        problems.append(problem)
     # The reference would be far slower than torch's attention, so a GPU never gets it unasked.
-    mendable = isinstance(problems[2], SetupError) and not isinstance(problems[1], SetupError)
-    supported = (_capability(device) or (0, 0)) >= architectures.OLDEST
-    raise problems[2 if mendable and supported else 1].with_traceback(None)
+    obstacles = {name: _obstacle(name, device) for name in recipe.BACKENDS if name != "reference"}
+    usable = [name for name, problem in obstacles.items() if problem is None]
+    mendable = [name for name, problem in obstacles.items() if isinstance(problem, SetupError)]
+    if usable == ["triton"] and mendable:
+        _warn_of_triton(str(obstacles[mendable[0]]))
+    return [*usable, *mendable, "mma"][0]
+
+
+@cache
+def _warn_of_triton(cause: str) -> None:
+    logging.getLogger("sageattn256").warning("using Triton in place of the CUDA kernels: %s", cause)
 
 
 @cache

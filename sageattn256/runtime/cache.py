@@ -3,18 +3,22 @@
 import hashlib
 import logging
 import os
-import uuid
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from ..files import replacing
+
 _DIGEST_BYTES = hashlib.sha256().digest_size
+# Cannot be created. A shared temporary folder would let other users plant kernels for us to run.
+_NOWHERE = Path(os.devnull, "no-home-directory")
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("SAGEATTN256_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sageattn256"
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sageattn256")
+    try:
+        return Path(os.environ.get("SAGEATTN256_CACHE") or default).expanduser()
+    except RuntimeError:  # as in a container run under a bare user id
+        return _NOWHERE
 
 
 def read(key: str) -> bytes | None:
@@ -30,15 +34,12 @@ def read(key: str) -> bytes | None:
 def write(key: str, content: bytes) -> None:
     """Store under the key. Other processes see all of it or none."""
     folder = directory()
-    partial = folder / f"{key}.{uuid.uuid4().hex}.partial"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(_digest(key, content) + content)
-        partial.replace(folder / key)
+        with replacing(folder / key) as draft:
+            draft.write_bytes(_digest(key, content) + content)
     except OSError as problem:
         _warn_once(folder, problem.strerror)
-        with suppress(OSError):
-            partial.unlink()
 
 
 def _digest(key: str, content: bytes) -> bytes:

@@ -41,13 +41,16 @@ def version() -> tuple[int, int]:
 def check_setup() -> None:
     """Raise SetupError unless NVRTC loads and the driver can run what it builds."""
     compiler, driver = nvrtc.version(), version()
-    if driver[0] < compiler[0]:
-        raise SetupError(
-            f"the NVIDIA driver supports CUDA {driver[0]}.{driver[1]}, too old for NVRTC "
-            f"{compiler[0]}.{compiler[1]}; update it to release "
-            f"{_OLDEST_DRIVER.get(compiler[0], 'the newest')} or later, or, in sageattn256's "
-            f'folder, run: pip install ".[cu{max(driver[0], 12)}]"'
-        )
+    if driver[0] >= compiler[0]:
+        return
+    release = _OLDEST_DRIVER.get(compiler[0])
+    cure = f"update it to release {release} or later" if release else "update it"
+    if driver[0] in _OLDEST_DRIVER:
+        cure += f", or, {nvrtc.install_hint(driver[0])}"
+    raise SetupError(
+        f"the NVIDIA driver supports CUDA {driver[0]}.{driver[1]}, too old for NVRTC "
+        f"{compiler[0]}.{compiler[1]}; {cure}"
+    )
 
 
 @cache

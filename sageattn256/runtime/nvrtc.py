@@ -30,9 +30,10 @@ class Binary:
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
 
 
-def install_hint() -> str:
-    extra = "cu12" if (torch.version.cuda or "").startswith("12") else "cu13"
-    return f'in sageattn256\'s folder, run: pip install --upgrade ".[{extra}]"'
+def install_hint(major: int | None = None) -> str:
+    """How to get NVRTC and its bindings for a major version of CUDA, by default torch's."""
+    major = major or (12 if (torch.version.cuda or "").startswith("12") else 13)
+    return f'in sageattn256\'s folder, run: pip install --upgrade ".[cu{major}]"'
 
 
 @cache

@@ -1,0 +1,180 @@
+"""The host's arithmetic for the CUDA kernels, against how the kernels index. Needs no GPU."""
+
+from collections import Counter
+from itertools import pairwise, product
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sageattn256 import arguments
+from sageattn256.architectures import ARCHITECTURES
+from sageattn256.backends.cuda import plan
+from sageattn256.backends.cuda.schedule import schedule
+from sageattn256.backends.cuda.variants import variants
+from sageattn256.bench.shapes import GRID, MODELS, WIDE
+from sageattn256.recipe import PRECISIONS, Precision
+
+PROCESSORS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_120": 170}
+KERNELS = [(row, backend) for row in ARCHITECTURES.values() for backend in row.backends]
+every_kernel = pytest.mark.parametrize(
+    "kernel", KERNELS, ids=[f"{row.target}-{backend}" for row, backend in KERNELS]
+)
+seeded_examples = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def planned(kernel, q, k, mask=None, causal=False, sequences=None, precision=None):
+    """A call's argument, variant and bytes of workspace."""
+    layout = arguments.PACKED if sequences else "HND"
+    problem = arguments.describe(q, k, k, mask, layout, causal, None, sequences, True)
+    variant = plan.choose_variant(*kernel, problem, precision or Precision())
+    p = plan.describe(problem, variant, PROCESSORS[variant.target])
+    return p, variant, plan._lay_out(p, problem, variant)
+
+
+@st.composite
+def calls(draw):
+    """`planned` for some call, and the starts of its keys if they are packed."""
+    batch, kv_heads, group = (draw(st.integers(1, most)) for most in (3, 3, 4))
+    heads, head_dim = kv_heads * group, draw(st.sampled_from([40, 64, 128, 160, 256]))
+    queries = draw(st.integers(1, 200) | st.integers(1000, 3000))
+    keys = draw(st.integers(1, 200) | st.integers(1000, 9000))
+    how = {"causal": draw(st.booleans()), "precision": draw(st.sampled_from(PRECISIONS))}
+    if draw(st.booleans()):
+        sizes = [draw(st.sampled_from([1, size])) for size in (batch, heads, queries, keys)]
+        how["mask"] = meta(*sizes, dtype=torch.bool)
+    q, k = meta(batch, heads, queries, head_dim), meta(batch, kv_heads, keys, head_dim)
+    starts = None
+    if draw(st.booleans()):
+        starts = [0]
+        for _ in range(batch - 1):
+            starts.append(starts[-1] + draw(st.integers(0, keys)))
+        starts.append(starts[-1] + keys)
+        q, k = meta(batch * queries, heads, head_dim), meta(starts[-1], kv_heads, head_dim)
+        how["sequences"] = (batch, queries, keys)
+    return *planned(draw(st.sampled_from(KERNELS)), q, k, **how), starts
+
+
+def stored_tiles(p, cta_k, starts):
+    """Every tile that the pre-pass writes, as Params::first_tile places it."""
+    if starts is None:
+        return list(range(p.batch * p.kv_heads * p.key_tiles))
+    return [
+        head * (p.packed_keys // cta_k + p.batch) + start // cta_k + b + tile
+        for head, (b, (start, end)) in product(range(p.kv_heads), enumerate(pairwise(starts)))
+        for tile, _ in enumerate(range(start, end, cta_k))
+    ]
+
+
+@seeded_examples
+@given(calls())
+def test_regions_are_aligned_apart_and_inside_the_workspace(call):
+    p, variant, size, starts = call
+    tiles = stored_tiles(p, variant.tiles.cta_k, starts)
+    assert len(set(tiles)) == len(tiles)
+    live_planes = p.mask_batches * min(p.mask_heads, p.kv_heads)
+    partial_rows = (p.items - p.whole_items) * min(p.queries, variant.tiles.cta_q)
+    used = [
+        (p.tiles_at, (max(tiles) + 1) * variant.tile_bytes),
+        (p.scales_at, (max(tiles) + 1) * variant.tile_scales_bytes),
+        (p.channels_at, p.batch * p.kv_heads * variant.channels_bytes),
+        (p.coverage_at, p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles),
+        (p.live_at, live_planes * p.key_tiles * variant.tiles.cta_k // 8),
+        (p.partials_at, partial_rows * variant.partial_bytes),
+        (p.counter_at, 4),
+    ]
+    for (start, length), (following, _) in pairwise([*sorted(used), (size, 0)]):
+        assert start % 16 == 0 and 0 <= start <= following - length
+
+
+@seeded_examples
+@given(calls())
+def test_items_cover_every_block_of_queries_once(call):
+    p, variant, *_ = call
+    assert 0 <= p.query_blocks * variant.tiles.cta_q - p.queries < variant.tiles.cta_q
+    assert 0 <= p.key_tiles * variant.tiles.cta_k - p.keys < variant.tiles.cta_k
+    shares = Counter(dict.fromkeys(range(p.whole_items), p.splits))
+    shares.update(p.whole_items + piece // p.splits for piece in range(p.items - p.whole_items))
+    assert shares == dict.fromkeys(range(p.batch * p.heads * p.query_blocks), p.splits)
+
+
+@seeded_examples
+@given(
+    st.integers(1, 1000),
+    st.integers(1, 10**6),
+    st.integers(1, 200),
+    st.booleans(),
+    st.integers(0, 2000),
+)
+def test_a_schedule_splits_less_than_a_wave_and_keeps_to_its_memory(
+    blocks, keys, processors, uneven, most_pieces
+):
+    whole, splits, pieces = schedule(blocks, keys, processors, uneven, most_pieces)
+    assert 0 <= whole <= blocks and blocks - whole < processors
+    assert pieces == (blocks - whole) * splits <= most_pieces
+    assert (splits > 1) == (pieces > 0)
+
+
+@pytest.mark.parametrize(("blocks", "whole"), [(1, 0), (8, 0), (3 * 132 + 12, 3 * 132)])
+def test_a_nearly_empty_wave_is_split_over_many_processors(blocks, whole):
+    found = schedule(blocks, 100_000, 132, False, 10**6)
+    assert found.whole == whole and 132 / 2 < found.pieces <= 132
+
+
+@pytest.mark.parametrize(
+    ("blocks", "keys", "uneven"),
+    [
+        pytest.param(2 * 132, 100_000, False, id="full waves"),
+        pytest.param(2 * 132 - 1, 4096, False, id="a nearly full wave"),
+        pytest.param(132 + 1, 100_000, True, id="no waves"),
+        pytest.param(1, 600, False, id="few keys"),
+    ],
+)
+def test_nothing_is_split_where_it_cannot_pay(blocks, keys, uneven):
+    assert schedule(blocks, keys, 132, uneven, 10**6) == (blocks, 1, 0)
+
+
+def test_one_query_against_many_keys_is_split():
+    p, *_ = planned((ARCHITECTURES[9, 0], "hopper"), meta(1, 2, 1, 128), meta(1, 2, 100_000, 128))
+    assert p.whole_items == 0 and p.items > 132 / 2
+
+
+def share_of_inputs(kernel, shape, mask=None):
+    x = meta(shape.batch, shape.heads, shape.tokens, shape.head_dim)
+    return planned(kernel, x, x, mask, shape.causal)[2] / (3 * x.nbytes)
+
+
+@every_kernel
+@pytest.mark.parametrize("factor", [1, 10, 100], ids="{}x".format)
+def test_the_workspace_stays_within_a_fixed_share_of_the_inputs(kernel, factor):
+    shapes = [shape.longer(factor) for shape in (*MODELS, *GRID, WIDE) if shape.head_dim >= 128]
+    for shape in shapes:
+        padding = meta(shape.batch, 1, 1, shape.tokens, dtype=torch.bool)
+        assert share_of_inputs(kernel, shape) <= 0.6, shape
+        assert share_of_inputs(kernel, shape, padding) <= 0.6, shape
+
+
+@every_kernel
+def test_the_workspace_grows_no_faster_than_the_tokens(kernel):
+    for shape in MODELS:
+        # Split keys come and go with the last wave, and a long call has next to none.
+        long, longer = (share_of_inputs(kernel, shape.longer(factor)) for factor in (100, 1000))
+        assert longer <= 1.01 * long, shape
+
+
+@pytest.mark.parametrize("row", ARCHITECTURES.values(), ids=lambda row: row.target)
+def test_every_variant_fits_its_architectures_shared_memory(row):
+    assert not [str(v) for v in variants(row.target) if v.shared_bytes > row.shared_memory]
+
+
+@every_kernel
+@pytest.mark.parametrize(("head_dim", "causal"), [*product((64, 128, 256), (False, True))])
+def test_a_models_call_gets_a_variant_that_is_checked_for_spills(kernel, head_dim, causal):
+    x = meta(1, 2, 300, head_dim)
+    _, variant, _ = planned(kernel, x, x, causal=causal)
+    assert variant.default and variant in variants(variant.target)
