@@ -78,7 +78,9 @@ struct Params {
 
  private:
   template <class T>
-  DEVICE T* region(i64 at) const { return reinterpret_cast<T*>(workspace + at); }
+  DEVICE T* region(i64 at) const {
+    return reinterpret_cast<T*>(workspace + at);
+  }
   static DEVICE int clamp(int x, int top) { return max(0, min(x, top)); }
 };
 

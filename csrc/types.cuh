@@ -7,21 +7,32 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
 
-struct float16 { u16 bits; };
-struct bfloat16 { u16 bits; };
+struct float16 {
+  u16 bits;
+};
+struct bfloat16 {
+  u16 bits;
+};
 using float32 = float;
 
 enum class Format { int8, uint8, fp8, fp16 };
 enum class Accumulation { fp32, fp16_fp32, fp16 };
 
-template <class A, class B> constexpr bool kSame = false;
-template <class A> constexpr bool kSame<A, A> = true;
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
 
-template <bool kValue> struct Flag { static constexpr bool value = kValue; };
+template <bool kValue>
+struct Flag {
+  static constexpr bool value = kValue;
+};
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(n) PRAGMA(unroll n)
+#define ROLLED UNROLL_BY(1)
 
 constexpr u32 kWholeWarp = 0xffffffffu;
 constexpr float kFloatMax = 3.402823466e38f;

@@ -5,9 +5,9 @@
 // A matrix as the tensor cores want it in shared memory: slabs of at most 128 bytes a row, whose
 // 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
 // loading a tile is a plain copy.
-template <int kRows, int kRowBytes, int kWanted = kRowBytes>
+template <int kRows, int kRowBytes>
 struct Image {
-  static constexpr int kWidth = kWanted < 128 ? kWanted : 128;
+  static constexpr int kWidth = kRowBytes < 128 ? kRowBytes : 128;
   alignas(16) u8 bytes[kRows * kRowBytes];
 
   static DEVICE constexpr u32 unswizzled(u32 row, u32 byte) {
@@ -17,15 +17,14 @@ struct Image {
     return unswizzled(row, byte) ^ (row * kWidth >> 3 & (kWidth - 16));
   }
   template <class T>
-  DEVICE T& at(u32 row, u32 byte) { return *reinterpret_cast<T*>(bytes + offset(row, byte)); }
+  DEVICE T& at(u32 row, u32 byte) {
+    return *reinterpret_cast<T*>(bytes + offset(row, byte));
+  }
 };
 
 using QImage = Image<kCtaQ, kDim>;
 using KImage = Image<kCtaK, kDim>;
-#ifndef VWIDTH
-#define VWIDTH (kCtaK * kPvBytes)
-#endif
-using VImage = Image<kDim, kCtaK * kPvBytes, VWIDTH>;  // transposed
+using VImage = Image<kDim, kCtaK * kPvBytes>;  // transposed
 
 struct Tile {
   KImage k;

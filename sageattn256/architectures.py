@@ -56,20 +56,38 @@ def tiles(
     chosen = Tiles(128, 64, 16 if head_dim == 256 else 32, 2)
     if head_dim == 128 and precision.accum == "fp16+fp32":
         chosen = Tiles(128, 64, 16, 2) if causal else Tiles(128, 32, 32, 2)
-    if head_dim == 256 and architecture.shared_memory > 99 * KIB:
-        chosen = replace(chosen, stages=3)
+    if head_dim == 256 and architecture.target == "sm_90a":  # two blocks fit a multiprocessor
+        chosen = replace(chosen, cta_q=64)
     return chosen
 
 
+FEWEST_QUERIES, FEWEST_KEYS = 2048, 1024  # below either, every call is left to torch
+
+
 def faster_than_torch(
-    capability: Capability,
+    kernels: tuple[Capability, str],
     batch: int,
     heads: int,
     queries: int,
     keys: int,
     head_dim: int,
     causal: bool,
-    masked: bool,
+    dense_bias: bool,
 ) -> bool:
-    """Whether a whole quantized call is expected to beat torch's attention."""
-    return queries >= 2048 and keys >= 2048
+    """Whether a whole call on this GPU and backend is expected to beat torch's attention.
+
+    Quantizing K and V must be spread over enough queries, and the launches over enough work.
+    docs/gpus.md says what the thresholds rest on for each architecture.
+    """
+    if queries < FEWEST_QUERIES or keys < FEWEST_KEYS:
+        return False
+    capability, backend = kernels
+    if 9 <= capability[0] < 12 and backend != "hopper":  # there torch has cuDNN's wgmma or tcgen05
+        return False
+    pairs = batch * heads * queries * keys
+    if causal:
+        queries, pairs = queries // 2, pairs // 2
+    if head_dim > 192:
+        return queries >= FEWEST_QUERIES and pairs >= 100_000_000
+    # An additive mask with a row for each query may have to be read for every score.
+    return not dense_bias and queries >= 3072 and pairs >= 400_000_000

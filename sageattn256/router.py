@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import backends, sdpa
-from .architectures import faster_than_torch
+from .architectures import FEWEST_KEYS, FEWEST_QUERIES, Capability, faster_than_torch
 from .arguments import MAX_HEAD_DIM, unsupported
 from .attention import sageattn
 from .errors import UnsupportedError
@@ -23,8 +23,8 @@ REFERENCE = "torch is faster than the reference backend"
 
 _OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
 _Options = tuple[Any, ...]  # values of _OPTIONS
-# The GPU's capability if kernels run there, the backend and precision, and why none can run.
-_Target = tuple[tuple[int, int] | None, str, str | None]
+# The GPU's capability and backend if kernels run there, the backend and precision, and why none can run.
+_Target = tuple[tuple[Capability, str] | None, str, str | None]
 
 
 class Router:
@@ -80,18 +80,18 @@ class Router:
         options = self._options
         if precision is not None:
             options = (options[0], precision.qk, precision.pv, precision.accum)
-        capability, outcome, reason = _target(query.device, options)
+        kernels, outcome, reason = _target(query.device, options)
 
         # Most calls left to torch are small and bound by the host, so size is judged first.
         slower = None
         if not (always or self.always):
-            if capability is None:
+            if kernels is None:
                 slower = REFERENCE if query.is_cuda else NO_GPU
             elif reason is None and shape[-1] <= MAX_HEAD_DIM:
                 batch, heads, queries, head_dim = shape if len(shape) == 4 else sdpa.shape_4d(shape)
-                masked = attn_mask is not None
+                dense_bias = attn_mask is not None and sdpa.is_dense_bias(attn_mask)
                 if not faster_than_torch(
-                    capability, batch, heads, queries, keys, head_dim, is_causal, masked
+                    kernels, batch, heads, queries, keys, head_dim, is_causal, dense_bias
                 ):
                     slower = SLOWER
             if slower is not None and reason is None and not self.strict:
@@ -195,13 +195,24 @@ def _find_target(device: torch.device, options: _Options) -> _Target:
     except UnsupportedError as error:
         return None, "", error.reason
     on_gpu = device.type == "cuda" and backend != "reference"
-    capability = torch.cuda.get_device_capability(device) if on_gpu else None
-    return capability, f"{backend} {precision}", None
+    kernels = (torch.cuda.get_device_capability(device), backend) if on_gpu else None
+    return kernels, f"{backend} {precision}", None
 
 
 _default = _LogOnly()
 # Not F's name for it, which users point at the function below.
 _torch_attention = torch._C._nn.scaled_dot_product_attention
+
+
+def _known_to_be_small(query: Tensor, key: Tensor) -> bool:
+    """A shortcut for calls that are bound by the host, once their reason has been logged."""
+    return (
+        SLOWER in _default.stats._logged
+        and not (query.is_nested or key.is_nested)
+        and query.ndim == key.ndim == 4
+        and (key.shape[2] < FEWEST_KEYS or query.shape[2] < FEWEST_QUERIES)
+        and query.is_cuda
+    )
 
 
 def scaled_dot_product_attention(
@@ -218,9 +229,10 @@ def scaled_dot_product_attention(
 
     Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
     """
-    out = _default.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    if out is not None:
-        return out
+    if is_dynamo_compiling() or not _known_to_be_small(query, key):
+        out = _default.attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        if out is not None:
+            return out
     return _torch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

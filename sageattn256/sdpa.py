@@ -47,6 +47,10 @@ def only_torch_can(
     return None
 
 
+def is_dense_bias(mask: Tensor) -> bool:
+    return mask.dtype != torch.bool and mask.ndim > 1 and mask.shape[-2] > 1
+
+
 def autocast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
     """The tensors as torch's attention receives them where autocast is on for their device."""
     kind = query.device.type

@@ -4,7 +4,7 @@
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int kClassifyThreads = 1024;
+constexpr int kClassifyThreads = 512;
 
 // A lane's share of a tile: 16 bytes of keys, in some of the rows.
 template <class T>
@@ -16,19 +16,21 @@ struct Strip {
     T keys[kKeys];
   };
 
-  u32 seen[4] = {};      // bool: the OR of the rows
-  u32 live = 0;          // additive: a bit for each key above kMaskedBias
-  bool finite = false;   // additive: some entry is not -inf
-  bool neutral = true;   // every entry is True, or zero
+  u32 seen[4] = {};     // bool: the OR of the rows
+  u32 live = 0;         // additive: a bit for each key above kMaskedBias
+  bool finite = false;  // additive: some entry is not -inf
+  bool neutral = true;  // every entry is True, or zero
 
   // Returns whether this row has a key far enough above kMaskedBias to drown those below it.
   DEVICE bool add(const Row& row) {
     bool drowns = false;
     if constexpr (kSame<T, bool>) {
-      UNROLL for (int i = 0; i < 4; ++i) seen[i] |= row.words[i];
+      UNROLL
+      for (int i = 0; i < 4; ++i) seen[i] |= row.words[i];
       neutral &= (row.words[0] & row.words[1] & row.words[2] & row.words[3]) == 0x01010101;
     } else {
-      UNROLL for (int i = 0; i < kKeys; ++i) {
+      UNROLL
+      for (int i = 0; i < kKeys; ++i) {
         const float bias = ptx::to_float(row.keys[i]);
         if (!(bias <= kMaskedBias)) live |= 1 << i;
         finite |= bias != -infinity();
@@ -41,16 +43,17 @@ struct Strip {
 
   DEVICE u32 live_keys() const {
     u32 bits = live;
-    UNROLL for (int i = 0; i < 16; ++i) bits |= u32((seen[i / 4] >> i % 4 * 8 & 0xff) != 0) << i;
+    UNROLL
+    for (int i = 0; i < 16; ++i) bits |= u32((seen[i / 4] >> i % 4 * 8 & 0xff) != 0) << i;
     return bits;
   }
 };
 
 // A block takes one block of queries, and each of its warps one tile of keys at a time.
-extern "C" __global__ void __launch_bounds__(kClassifyThreads)
-classify_mask(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
+    classify_mask(const __grid_constant__ Params p) {
   using MaskStrip = Strip<MaskType>;
-  constexpr int kLanes = kCtaK / MaskStrip::kKeys, kRowsAtOnce = 32 / kLanes, kInFlight = 4;
+  constexpr int kLanes = kCtaK / MaskStrip::kKeys, kRowsAtOnce = 32 / kLanes;
   __shared__ int row_drowns[kCtaQ];
   ptx::allow_next_kernel();
 
@@ -65,6 +68,8 @@ classify_mask(const __grid_constant__ Params p) {
   const int tiles = ceil_div(sequence.keys, kCtaK);
   Coverage* coverage = p.coverage(b, head, block);
   u32* live = p.live(b, p.kv_head(head));
+  // Otherwise the host has cleared the bits.
+  const bool only_writer = p.mask_blocks == 1 && p.mask_heads <= p.kv_heads && !p.query_starts;
 
   if (threadIdx.x < kCtaQ) row_drowns[threadIdx.x] = threadIdx.x >= rows;
   __syncthreads();
@@ -73,12 +78,16 @@ classify_mask(const __grid_constant__ Params p) {
     const int column = lane % kLanes * MaskStrip::kKeys, key = tile * kCtaK + column;
     MaskStrip strip;
     // Rows and keys beyond the edge repeat the last one, which changes no verdict.
-    auto scan = [&](auto load) {
-      ROLLED for (int first = 0; first < rows; first += kRowsAtOnce * kInFlight) {
+    auto scan = [&](auto vector, auto load) {
+      constexpr int kInFlight = vector.value ? 8 : 2;
+      ROLLED
+      for (int first = 0; first < rows; first += kRowsAtOnce * kInFlight) {
         MaskStrip::Row loaded[kInFlight];
         auto row = [&](int i) { return min(first + i * kRowsAtOnce + lane / kLanes, rows - 1); };
-        UNROLL for (int i = 0; i < kInFlight; ++i) load(loaded[i], mask + row(i) * strides.token);
-        UNROLL for (int i = 0; i < kInFlight; ++i) {
+        UNROLL
+        for (int i = 0; i < kInFlight; ++i) load(loaded[i], mask + row(i) * strides.token);
+        UNROLL
+        for (int i = 0; i < kInFlight; ++i) {
           const u32 drowning = __ballot_sync(kWholeWarp, strip.add(loaded[i]));
           const bool any = drowning >> lane & (kWholeWarp >> (32 - kLanes));
           if (!kSame<MaskType, bool> && lane % kLanes == 0 && any) atomicOr(&row_drowns[row(i)], 1);
@@ -86,20 +95,25 @@ classify_mask(const __grid_constant__ Params p) {
       }
     };
     if (vectors && (tile + 1) * kCtaK <= sequence.keys) {
-      scan([&](MaskStrip::Row& to, const MaskType* row) {
+      scan(Flag<true>(), [&](MaskStrip::Row& to, const MaskType* row) {
         to.vector = __ldg(reinterpret_cast<const uint4*>(row + key));
       });
     } else {
-      scan([&](MaskStrip::Row& to, const MaskType* row) {
-        UNROLL for (int i = 0; i < MaskStrip::kKeys; ++i)
-          to.keys[i] = row[min(key + i, sequence.keys - 1) * (kMaskContiguous ? 1 : strides.channel)];
+      scan(Flag<false>(), [&](MaskStrip::Row& to, const MaskType* row) {
+        UNROLL
+        for (int i = 0; i < MaskStrip::kKeys; ++i)
+          to.keys[i] =
+              row[min(key + i, sequence.keys - 1) * (kMaskContiguous ? 1 : strides.channel)];
       });
     }
 
     const u32 bits = strip.live_keys() & ((1u << max(0, min(sequence.keys - key, 16))) - 1);
-    UNROLL for (int word = 0; word < kCtaK / 32; ++word) {
+    UNROLL
+    for (int word = 0; word < kCtaK / 32; ++word) {
       const u32 all = __reduce_or_sync(kWholeWarp, column / 32 == word ? bits << column % 32 : 0);
-      if (lane == 0 && all) atomicOr(live + tile * (kCtaK / 32) + word, all);
+      u32* const to = live + tile * (kCtaK / 32) + word;
+      if (lane == 0 && only_writer) *to = all;
+      else if (lane == 0 && all) atomicOr(to, all);
     }
     const Coverage verdict = __all_sync(kWholeWarp, strip.neutral)  ? Coverage::full
                              : __any_sync(kWholeWarp, bits)         ? Coverage::mixed
@@ -113,6 +127,7 @@ classify_mask(const __grid_constant__ Params p) {
     __syncthreads();
     const bool drowned = __syncthreads_and(row_drowns[threadIdx.x % kCtaQ]) && !p.causal;
     for (int tile = threadIdx.x; tile < tiles; tile += kClassifyThreads)
-      if (coverage[tile] == Coverage::faint) coverage[tile] = drowned ? Coverage::empty : Coverage::mixed;
+      if (coverage[tile] == Coverage::faint)
+        coverage[tile] = drowned ? Coverage::empty : Coverage::mixed;
   }
 }

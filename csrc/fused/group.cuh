@@ -9,6 +9,12 @@ struct Group {
   int b, kv_head, first_key;
   Sequence sequence;
 
+  DEVICE Group(const Params& p, u32 index) {
+    const u32 groups = p.key_tiles * kGroups, plane = index / groups;
+    b = plane / p.kv_heads, kv_head = plane % p.kv_heads, first_key = index % groups * kGroupKeys;
+    sequence = p.sequence(b);
+  }
+
   // Keys beyond the end repeat the last one. The attention kernel masks them.
   DEVICE int token(int key) const {
     return sequence.key_start + min(first_key + key, sequence.keys - 1);
@@ -17,6 +23,13 @@ struct Group {
     return p.first_tile(b, kv_head, sequence) + first_key / kCtaK;
   }
   DEVICE int place_in_tile() const { return first_key % kCtaK; }
+  DEVICE bool all_live(const Params& p) const {
+    u32 live = kWholeWarp;
+    UNROLL
+    for (int word = 0; kHasMask && word < kGroupKeys / 32; ++word)
+      live &= p.live(b, kv_head)[first_key / 32 + word];
+    return live == kWholeWarp;
+  }
 };
 
 // Reads each key's largest magnitude, given in kParts parts, and decides on the scales.
@@ -27,26 +40,27 @@ struct GroupScaler {
   float limit, floor, largest;
   bool even;
 
-  DEVICE GroupScaler(const Params& p, const Group& group, const Sizes& sizes, float limit, float floor)
+  DEVICE GroupScaler(const Sizes& sizes, bool all_live, float limit, float floor)
       : sizes(sizes), limit(limit), floor(floor) {
-    u32 most = 0, least = kWholeWarp, live = kWholeWarp;  // magnitudes order like their bits
+    u32 most = 0, least = kWholeWarp;  // magnitudes order like their bits
     float mean = 0;
-    UNROLL for (int first = 0; first < kGroupKeys; first += 32) {
+    UNROLL
+    for (int first = 0; first < kGroupKeys; first += 32) {
       const float size = size_of(first + lane_index());
       most = max(most, __float_as_uint(size)), least = min(least, __float_as_uint(size));
       mean += size * (1.f / kGroupKeys);
-      if (kHasMask) live &= p.live(group.b, group.kv_head)[(group.first_key + first) / 32];
     }
     largest = __uint_as_float(__reduce_max_sync(kWholeWarp, most));
     const float smallest = __uint_as_float(__reduce_min_sync(kWholeWarp, least));
     mean = across_lanes<Sum>(mean);
-    even = live == kWholeWarp && largest > 0 && largest < infinity() && largest <= kUnevenOverMean * mean &&
+    even = all_live && largest > 0 && largest < infinity() && largest <= kUnevenOverMean * mean &&
            largest <= kUnevenOverMin * smallest;
   }
 
   DEVICE float size_of(int key) const {
     float size = sizes[0][key];
-    UNROLL for (int part = 1; part < kParts; ++part) size = ptx::max_nan(size, sizes[part][key]);
+    UNROLL
+    for (int part = 1; part < kParts; ++part) size = ptx::max_nan(size, sizes[part][key]);
     return size;
   }
 

@@ -7,13 +7,14 @@
 #include "fused/classify_mask.cuh"
 #endif
 
+// Hopper's memory needs 1024 threads' loads in flight, which leaves each 64 registers.
+constexpr bool kLean = __CUDA_ARCH__ == 900 && kAligned && sizeof(KType) == 2 && sizeof(VType) == 2;
+
 // K and V share a launch: a block takes one group of either.
-extern "C" __global__ void __launch_bounds__(kGroupThreads, kAligned ? 1024 / kGroupThreads : 1)
-quantize_kv(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kGroupThreads, kLean ? 1024 / kGroupThreads : 1)
+    quantize_kv(const __grid_constant__ Params p) {
   ptx::allow_next_kernel();
-  const u32 groups = p.key_tiles * kGroups, index = blockIdx.x / 2, plane = index / groups;
-  const int b = plane / p.kv_heads;
-  const Group group = {b, int(plane % p.kv_heads), int(index % groups * kGroupKeys), p.sequence(b)};
+  const Group group(p, blockIdx.x / 2);
   if (group.first_key / kCtaK * kCtaK >= group.sequence.keys) ptx::wait_for_previous_kernel();
   else if (blockIdx.x % 2 == 0) quantize_keys(p, group);
   else transpose_pad_permute(p, group);

@@ -6,8 +6,14 @@
 #include "ptx/mma.cuh"
 #include "rows.cuh"
 
-template <class T> struct RotatedAs { using Type = T; };
-template <> struct RotatedAs<float32> { using Type = bfloat16; };  // as a sum of three
+template <class T>
+struct RotatedAs {
+  using Type = T;
+};
+template <>
+struct RotatedAs<float32> {
+  using Type = bfloat16;
+};  // as a sum of three
 
 template <class T>
 DEVICE u16 rotation_factor(float power_of_two) {
@@ -22,12 +28,15 @@ DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u3
   auto sign = [](u32 channel, u32 column) { return u32(__popc(channel & column)) << 31; };
   const uint4 loaded = *reinterpret_cast<const uint4*>(factors);
   u32 scaled[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-  UNROLL for (int w = 0; w < 4; ++w) scaled[w] ^= sign(2 * w, g) >> 16 | sign(2 * w + 1, g);
+  UNROLL
+  for (int w = 0; w < 4; ++w) scaled[w] ^= sign(2 * w, g) >> 16 | sign(2 * w + 1, g);
 
   Octet<T> rest[2] = {tokens[0], tokens[1]};
-  UNROLL for (int term = 0; term < (kSame<T, float32> ? 3 : 1); ++term) {
+  UNROLL
+  for (int term = 0; term < (kSame<T, float32> ? 3 : 1); ++term) {
     u32 a[8];
-    UNROLL for (int i = 0; i < 8; ++i) {
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
       u32* words = rest[i % 2].words;
       if constexpr (kSame<T, float32>) {
         u32 &low = words[i / 2 * 2], &high = words[i / 2 * 2 + 1];
@@ -38,20 +47,24 @@ DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u3
         a[i] = words[i / 2];
       }
     }
-    UNROLL for (int j = 0; j < 4; ++j) {
+    UNROLL
+    for (int j = 0; j < 4; ++j) {
       const u32 flip = sign(t, j) >> 16 | sign(t, j);
       u32 b[4], d[4];
-      UNROLL for (int i = 0; i < 4; ++i) b[i] = scaled[i] ^ flip, d[i] = __float_as_uint(x[4 * j + i]);
+      UNROLL
+      for (int i = 0; i < 4; ++i) b[i] = scaled[i] ^ flip, d[i] = __float_as_uint(x[4 * j + i]);
       ptx::mma_16_bit<typename RotatedAs<T>::Type>(d, a, b);
       ptx::mma_16_bit<typename RotatedAs<T>::Type>(d, a + 4, b + 2);
-      UNROLL for (int i = 0; i < 4; ++i) x[4 * j + i] = __uint_as_float(d[i]);
+      UNROLL
+      for (int i = 0; i < 4; ++i) x[4 * j + i] = __uint_as_float(d[i]);
     }
   }
 }
 
 // The same rotation of one token whose 32 channels lie in a warp's lanes.
 DEVICE float rotate_across_lanes(float x) {
-  UNROLL for (int bit = 1; bit < 32; bit *= 2)
+  UNROLL
+  for (int bit = 1; bit < 32; bit *= 2)
     x = __shfl_xor_sync(kWholeWarp, x, bit) + (lane_index() & bit ? -x : x);
   return x;
 }

@@ -31,9 +31,11 @@ DEVICE i64 sampled_rank(int slot, i64 count) {
 DEVICE int sample_live_key(Shared& shared, const u32* live, int keys, int& count) {
   const int words = ceil_div(keys, 32), share = ceil_div(words, kThreads), warp = threadIdx.x / 32;
   int own = 0;
-  for (int i = threadIdx.x * share; i < min(words, (threadIdx.x + 1) * share); ++i) own += __popc(live[i]);
+  for (int i = threadIdx.x * share; i < min(words, (threadIdx.x + 1) * share); ++i)
+    own += __popc(live[i]);
   int through = own;
-  UNROLL for (int step = 1; step < 32; step *= 2) {
+  UNROLL
+  for (int step = 1; step < 32; step *= 2) {
     const int earlier = __shfl_up_sync(kWholeWarp, through, step);
     if (lane_index() >= step) through += earlier;
   }
@@ -60,13 +62,16 @@ DEVICE int sample_live_key(Shared& shared, const u32* live, int keys, int& count
 // Combines all threads' eight channels, in a fixed order. Thread c < kDim gets channel c.
 template <class Op>
 DEVICE float across_rows(Shared& shared, float (&x)[8]) {
-  UNROLL for (int i = 0; i < 8; ++i) x[i] = across_lanes<Op, 32, kLanes>(x[i]);
+  UNROLL
+  for (int i = 0; i < 8; ++i) x[i] = across_lanes<Op, 32, kLanes>(x[i]);
   __syncthreads();
   if (lane_index() < kLanes) store_floats(&shared.by_warp[threadIdx.x / 32][lane_index() * 8], x);
   __syncthreads();
   if (threadIdx.x >= kDim) return 0;
   float result = shared.by_warp[0][threadIdx.x];
-  UNROLL for (int warp = 1; warp < kWarps; ++warp) result = Op()(result, shared.by_warp[warp][threadIdx.x]);
+  UNROLL
+  for (int warp = 1; warp < kWarps; ++warp)
+    result = Op()(result, shared.by_warp[warp][threadIdx.x]);
   return result;
 }
 
@@ -83,7 +88,8 @@ struct Channel {
 
 // The statistics of channel threadIdx.x, over the first `samples` tokens in shared.offset.
 template <Centring kCentring, class T>
-DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int samples, float floor) {
+DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int samples,
+                       float floor) {
   if (samples == 0) return {0, 1, 0};
   const int channel = threadIdx.x % kLanes * 8;
   auto slot = [&](int row) { return row * kRowsAtOnce + threadIdx.x / kLanes; };
@@ -91,12 +97,15 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   // Tokens that are not finite, or far larger than the typical one, are left out.
   __syncthreads();
   Octet<T> rows[kRows];
-  UNROLL for (int row = 0; row < kRows; ++row)
+  UNROLL
+  for (int row = 0; row < kRows; ++row)
     rows[row] = Row<T>(x + shared.offset[min(slot(row), samples - 1)], stride, channel, head_dim)
                     .template load<false>();
-  UNROLL for (int row = 0; row < kRows; ++row) {
+  UNROLL
+  for (int row = 0; row < kRows; ++row) {
     float size = 0;
-    UNROLL for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(rows[row][i]));
+    UNROLL
+    for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(rows[row][i]));
     size = ptx::log2(across_lanes<MaxNan, kLanes>(size));
     if (channel == 0) shared.size_log2[slot(row)] = size;
   }
@@ -110,15 +119,18 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   for (int i = lane_index(); i < samples; i += 32) count += shared.size_log2[i] <= largest;
   const float share = ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1));
   auto each_kept_value = [&](auto visit) {
-    UNROLL for (int row = 0; row < kRows; ++row)
-      if (slot(row) < samples && shared.size_log2[slot(row)] <= largest)
-        UNROLL for (int i = 0; i < 8; ++i) visit(i, rows[row][i]);
+    UNROLL
+    for (int row = 0; row < kRows; ++row)
+      if (slot(row) < samples && shared.size_log2[slot(row)] <= largest) UNROLL
+    for (int i = 0; i < 8; ++i) visit(i, rows[row][i]);
   };
 
   float mean = 0, means[8] = {};
   if constexpr (kCentring != Centring::none) {
     float magnitudes[8] = {};
-    each_kept_value([&](int i, float value) { means[i] += value * share, magnitudes[i] += fabsf(value) * share; });
+    each_kept_value([&](int i, float value) {
+      means[i] += value * share, magnitudes[i] += fabsf(value) * share;
+    });
     mean = across_rows<Sum>(shared, means);
     if constexpr (kCentring == Centring::off_zero)
       if (fabsf(mean) < kVCentring * across_rows<Sum>(shared, magnitudes)) mean = 0;
@@ -137,7 +149,8 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   const float spread = fmaxf(mean_deviation, across_rows<Max>(shared, peak) * 0.2f);
   publish(shared, spread * ptx::reciprocal(head_dim));
   float level = 0;
-  UNROLL for (int i = 0; i < kDim; i += 32) level += shared.by_channel[i + lane_index()];
+  UNROLL
+  for (int i = 0; i < kDim; i += 32) level += shared.by_channel[i + lane_index()];
   level = across_lanes<Sum>(level);
   if (!(level > kQkScaleFloor)) return {mean, 1, 0};
   const float excess = ptx::log2(fmaxf(spread * ptx::reciprocal(level), floor));
@@ -146,8 +159,8 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
 
 }  // namespace stats
 
-extern "C" __global__ void __launch_bounds__(stats::kThreads)
-statistics(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
+    statistics(const __grid_constant__ Params p) {
   using namespace stats;
   __shared__ Shared shared;
   ptx::allow_next_kernel();
@@ -184,8 +197,8 @@ statistics(const __grid_constant__ Params p) {
     if (c < kDim) channels.k_mean[c] = k.mean, channels.k_excess_log2[c] = k.excess_log2;
   } else {
     if (c < samples) shared.offset[c] = p.v_strides.of(b, kv_head, token);
-    const Channel v = measure<Centring::off_zero>(shared, p.v, p.v_strides.channel, p.head_dim, samples,
-                                         kVSpreadFloor);
+    const Channel v = measure<Centring::off_zero>(shared, p.v, p.v_strides.channel, p.head_dim,
+                                                  samples, kVSpreadFloor);
     if (c >= kDim) return;
     // The floor keeps the offset finite, and its rounding error below what V itself resolves.
     const float spread = fmaxf(v.level * ptx::exp2(v.excess_log2), fabsf(v.mean) * 0x1p-20f);

@@ -25,8 +25,7 @@ DEVICE u32 pack2(float a, float b) {
   u32 y;
   if constexpr (kSame<T, bfloat16>)
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
-  else
-    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
+  else asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
   return y;
 }
 
@@ -40,13 +39,14 @@ DEVICE u32 pack_halves(float a, float b) {
 // Rounds to nearest and saturates. Each pair of integers becomes one machine instruction.
 template <Format kFormat>
 DEVICE u32 pack4(float a, float b, float c, float d) {
-#define PACK_INTEGERS(type)                                            \
-  asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"                      \
-      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n"                \
-      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"                \
-      "cvt.pack.sat." type ".s32.b32 high, d, c, 0;\n"                 \
-      "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }"                \
-      : "=r"(y) : "f"(a), "f"(b), "f"(c), "f"(d))
+#define PACK_INTEGERS(type)                             \
+  asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"       \
+      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n" \
+      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n" \
+      "cvt.pack.sat." type ".s32.b32 high, d, c, 0;\n"  \
+      "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }" \
+      : "=r"(y)                                         \
+      : "f"(a), "f"(b), "f"(c), "f"(d))
   u32 y;
   if constexpr (kFormat == Format::int8) {
     PACK_INTEGERS("s8");
@@ -58,7 +58,8 @@ DEVICE u32 pack4(float a, float b, float c, float d) {
         "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
         "cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;\n"
         "mov.b32 %0, {low, high}; }"
-        : "=r"(y) : "f"(a), "f"(b), "f"(c), "f"(d));
+        : "=r"(y)
+        : "f"(a), "f"(b), "f"(c), "f"(d));
   }
   return y;
 #undef PACK_INTEGERS

@@ -64,6 +64,7 @@ struct MaxNan {
 // Combines the lanes whose indices differ in the bits from kFirst up to, but without, kEnd.
 template <class Op, int kEnd = 32, int kFirst = 1>
 DEVICE float across_lanes(float x) {
-  UNROLL for (int bit = kFirst; bit < kEnd; bit *= 2) x = Op()(x, __shfl_xor_sync(kWholeWarp, x, bit));
+  UNROLL
+  for (int bit = kFirst; bit < kEnd; bit *= 2) x = Op()(x, __shfl_xor_sync(kWholeWarp, x, bit));
   return x;
 }

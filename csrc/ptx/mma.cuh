@@ -7,20 +7,33 @@ namespace ptx {
 // Four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
 DEVICE void load_matrices(u32 (&to)[4], u32 address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Ends a basic block, by a branch that no shared address takes. Within one, the assembler starts
+// loads so early that it runs out of registers.
+DEVICE void end_block(u32 any_address) {
+  asm volatile("{ .reg .pred never; setp.eq.u32 never, %0, 0xfffffff0;\n"
+               "again: @never nanosleep.u32 1; @never bra.uni again; }" ::"r"(any_address)
+               : "memory");
 }
 
 // d += a * b. With kHalf, d is two words of float16 pairs; else four of int32 or float32.
 template <Format kFormat, bool kHalf>
 DEVICE void mma(u32* d, const u32* a, const u32* b) {
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])
-#define MMA_WIDE(shape, types)                                                              \
-  asm("mma.sync.aligned." shape ".row.col." types                                           \
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3]) : OPERANDS)
-#define MMA_HALF(shape, types)                                                              \
-  asm("mma.sync.aligned." shape ".row.col." types                                           \
-      " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" : "+r"(d[0]), "+r"(d[1]) : OPERANDS)
+#define MMA_WIDE(shape, types)                                           \
+  asm("mma.sync.aligned." shape ".row.col." types                        \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                   \
+      : OPERANDS)
+#define MMA_HALF(shape, types)                           \
+  asm("mma.sync.aligned." shape ".row.col." types        \
+      " {%0, %1}, {%2, %3, %4, %5}, {%6, %7}, {%0, %1};" \
+      : "+r"(d[0]), "+r"(d[1])                           \
+      : OPERANDS)
   if constexpr (kFormat == Format::int8) MMA_WIDE("m16n8k32", "s32.s8.s8.s32");
   else if constexpr (kFormat == Format::uint8) MMA_WIDE("m16n8k32", "s32.u8.u8.s32");
   else if constexpr (kFormat == Format::fp8 && kHalf) MMA_HALF("m16n8k32", "f16.e4m3.e4m3.f16");

@@ -23,7 +23,8 @@ DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" :::
 // Keeps the compiler from moving accesses to these registers across this point.
 template <int N>
 DEVICE void pin(u32 (&words)[N]) {
-  UNROLL for (int i = 0; i < N; ++i) asm volatile("" : "+r"(words[i])::"memory");
+  UNROLL
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(words[i])::"memory");
 }
 
 template <int kPending, int N>
@@ -42,9 +43,10 @@ DEVICE void wgmma_wait(u32 (&result)[N]) {
 #define NAMES_64                                                                              \
   NAMES_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
            ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA(kind, words, operands, ...)                                            \
+#define WGMMA(kind, words, operands, ...)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned." kind " {" NAMES_##words "}, " operands ";" \
-               : WORDS_##words(0) : __VA_ARGS__)
+               : WORDS_##words(0)                                                         \
+               : __VA_ARGS__)
 
 // d = a * b, or d += a * b, with both in shared memory. N words a thread are 2 N columns.
 template <Format kFormat, bool kAdd, int N>

@@ -2,8 +2,8 @@
 //
 // Each tile's product starts from zero and is merged here: integer products have a scale for each
 // tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls compare(), weigh(), then
-// merge() for each chunk of channels. After finish(), mean(i) is the weighted mean of quantized V, and the sum
-// of the weights is total * exp2(reference) / kPLimit.
+// merge() for each chunk of channels. After finish(), mean(i) is the weighted mean of quantized V,
+// and the sum of the weights is total * exp2(reference) / kPLimit.
 #pragma once
 #include "qattn/softmax.cuh"
 
@@ -21,22 +21,26 @@ struct RunningSum<false> {
 
   // The reference only has to keep the sums in range, so it moves, and they are rescaled, rarely.
   DEVICE void compare(const Probabilities& p) {
-    UNROLL for (int r = 0; r < 2; ++r) lead[r] = ptx::exp2(p.top[r] - reference[r]);
+    UNROLL
+    for (int r = 0; r < 2; ++r) lead[r] = ptx::exp2(p.top[r] - reference[r]);
     outgrown = __any_sync(kWholeWarp, fmaxf(lead[0] * p.gain[0], lead[1] * p.gain[1]) > 0x1p16f);
   }
 
   DEVICE void weigh(const Probabilities& p) {
     if (outgrown) {
       float shrink[2];
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
         const float raised = fmaxf(reference[r], p.top[r] + ptx::log2(p.gain[r]));
         shrink[r] = ptx::exp2(reference[r] - raised);
         reference[r] = raised, lead[r] = ptx::exp2(p.top[r] - raised);
         total[r] *= shrink[r], offsets[r] *= shrink[r];
       }
-      UNROLL for (int i = 0; i < kDim / 2; ++i) sum[i] *= shrink[row_of(i)];
+      UNROLL
+      for (int i = 0; i < kDim / 2; ++i) sum[i] *= shrink[row_of(i)];
     }
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       weight[r] = lead[r] * p.gain[r] * kBoost;
       total[r] += lead[r] * p.sum[r];
       if (kIntegerPv) offsets[r] += __uint_as_float(p.rounded_sum[r]) * weight[r];
@@ -45,14 +49,17 @@ struct RunningSum<false> {
 
   template <int N>
   DEVICE void merge(int first_channel, const u32 (&product)[N]) {
-    UNROLL for (int i = 0; i < (kHalfProduct ? 2 * N : N); ++i) {
-      const float x = kHalfProduct ? ptx::unpack<float16>(product[i / 2], i % 2) : __uint_as_float(product[i % N]);
+    UNROLL
+    for (int i = 0; i < (kHalfProduct ? 2 * N : N); ++i) {
+      const float x = kHalfProduct ? ptx::unpack<float16>(product[i / 2], i % 2)
+                                   : __uint_as_float(product[i % N]);
       sum[first_channel / 2 + i] += x * weight[row_of(i)];
     }
   }
 
   DEVICE void finish() {
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       total[r] = across_lanes<Sum, 4>(total[r]);
       weight[r] = kUnboost * ptx::reciprocal(total[r]);
       if (kIntegerPv) offsets[r] = across_lanes<Sum, 4>(offsets[r]) * kVOffset * weight[r];
@@ -73,7 +80,8 @@ struct RunningSum<true> {
   bool outgrown;
 
   DEVICE void compare(const Probabilities& p) {
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       const float raised = fmaxf(reference[r], p.top[r]);
       const float shrink = ptx::exp2(reference[r] - raised), lead = ptx::exp2(p.top[r] - raised);
       reference[r] = raised, share[r] = lead * p.gain[r];
@@ -86,29 +94,36 @@ struct RunningSum<true> {
   DEVICE void weigh(const Probabilities&) {
     if (outgrown) {
       u32 shrink[2];
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
         const float larger = mass[r] > unit[r] ? 4 * mass[r] : unit[r];
         shrink[r] = both(unit[r] * ptx::reciprocal(larger)), unit[r] = larger;
       }
-      UNROLL for (int i = 0; i < kDim / 4; ++i) sum[i] = ptx::fma_halves(sum[i], shrink[i % 2], 0);
+      UNROLL
+      for (int i = 0; i < kDim / 4; ++i) sum[i] = ptx::fma_halves(sum[i], shrink[i % 2], 0);
     }
-    UNROLL for (int r = 0; r < 2; ++r) weight[r] = both(share[r] * ptx::reciprocal(unit[r]));
+    UNROLL
+    for (int r = 0; r < 2; ++r) weight[r] = both(share[r] * ptx::reciprocal(unit[r]));
   }
 
   template <int N>
   DEVICE void merge(int first_channel, const u32 (&product)[N]) {
     u32* own = sum + first_channel / 4;
-    UNROLL for (int i = 0; i < N; ++i) own[i] = ptx::fma_halves(product[i], weight[i % 2], own[i]);
+    UNROLL
+    for (int i = 0; i < N; ++i) own[i] = ptx::fma_halves(product[i], weight[i % 2], own[i]);
   }
 
   DEVICE void finish() {
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       total[r] = across_lanes<Sum, 4>(total[r]);
       unit[r] *= ptx::reciprocal(total[r]);
     }
   }
 
-  DEVICE float mean(int i) const { return ptx::unpack<float16>(sum[i / 2], i % 2) * unit[row_of(i)]; }
+  DEVICE float mean(int i) const {
+    return ptx::unpack<float16>(sum[i / 2], i % 2) * unit[row_of(i)];
+  }
 
   static DEVICE u32 both(float x) { return ptx::pack_halves(x, x); }
 };

@@ -8,40 +8,21 @@
 #include "qattn/mask.cuh"
 #include "qattn/output.cuh"
 
-#ifndef TURNS
-#define TURNS 2
-#endif
-#ifndef BUFFERS
-#define BUFFERS (CTA_Q == 128 ? 2 : 1)
-#endif
-#ifndef NAP
-#define NAP 0
-#endif
-#ifndef HALF_LOAD
-#define HALF_LOAD 0
-#endif
-#ifndef LEAD
-#define LEAD 1
-#endif
-#ifndef RING_TURNS
-#define RING_TURNS 0
-#endif
-#ifndef EARLY
-#define EARLY (HEAD_DIM == 64 ? 2 : 0)
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
 static_assert(kWarpQ == 16 && kCtaQ % 64 == 0, "wgmma gives each of four warps 16 rows");
 constexpr int kConsumers = kCtaQ / 64, kThreads = 128 * (kConsumers + 1);
-constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : kConsumers == 3 ? 160 : 112;
-constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+static_assert(kConsumers == 2 || kConsumers == 3, "the registers are shared out for these");
+constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
+constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
+// What the registers have room for: a second chunk of P times V, or the next tile's scores.
+constexpr int kChunksInFlight = kConsumers == 2 ? 2 : 1;
+constexpr bool kScoresAhead = kDim == 64;
 
 // What a stage holds.
 struct alignas(8) Label {
   u32 flags;
   int first_key;
-  static constexpr u32 kOnEdge = 1, kReadsMask = 2, kLast = 4, kNoKeys = 8, kDone = 16;
+  static constexpr u32 kOnEdge = 1, kReadsMask = 2, kLast = 4;  // of a tile
+  static constexpr u32 kNoKeys = 8, kDone = 16;                 // instead of one
 };
 
 struct Shared {
@@ -69,12 +50,14 @@ struct Ring {
 
 // The producer is some tiles ahead, which is time enough to bring the next Q closer.
 DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
-  if (!kAligned || !PREFETCH) return;
+  if (!kAligned) return;
   const int end = min(rows.first_query + kCtaQ, rows.sequence.queries);
-  ROLLED for (int first = rows.first_query; first < end; first += 32) {
+  ROLLED
+  for (int first = rows.first_query; first < end; first += 32) {
     const int query = min(first + lane_index(), end - 1);
     const QType* row = p.q + p.q_strides.of(rows.b, rows.head, rows.sequence.query_start + query);
-    ROLLED for (int c = 0; c < p.head_dim; c += 64 / sizeof(QType)) ptx::prefetch_to_l2(row + c);
+    ROLLED
+    for (int c = 0; c < p.head_dim; c += 64 / sizeof(QType)) ptx::prefetch_to_l2(row + c);
   }
 }
 
@@ -85,13 +68,12 @@ DEVICE void produce(const Params& p, Shared& shared) {
   // `stored` is the tile's place in the workspace, or negative for a label alone.
   auto send = [&](const Label& label, int stored) {
     ptx::MBarrier& full = shared.full[ring.stage];
-    shared.empty[ring.stage].wait_asleep(ring.parity ^ 1, NAP);
+    shared.empty[ring.stage].wait(ring.parity ^ 1);
     if (ptx::elect_one()) {
       shared.labels[ring.stage] = label;
-      const bool half = HALF_LOAD && label.first_key > 4 * kCtaK && (label.first_key & kCtaK);
-      full.arrive_expecting(stored < 0 ? 0 : (half ? 0 : sizeof(Tile)) + sizeof(TileScales));
+      full.arrive_expecting(stored < 0 ? 0 : sizeof(Tile) + sizeof(TileScales));
       if (stored >= 0) {
-        if (!half) ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
+        ptx::bulk_copy(shared.tiles[ring.stage], p.tile(stored), full);
         ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
       }
     }
@@ -112,7 +94,8 @@ DEVICE void produce(const Params& p, Shared& shared) {
       const TileRange range(p, item);
       int tile = range.skip_empty(range.begin);
       if (tile >= range.end) send({Label::kNoKeys}, -1);
-      ROLLED while (tile < range.end) {
+      ROLLED
+      while (tile < range.end) {
         const TilePlace place = range.place(tile);
         const int next = range.skip_empty(tile + 1);
         const u32 flags = place.on_edge * Label::kOnEdge | place.reads_mask * Label::kReadsMask |
@@ -128,72 +111,80 @@ DEVICE void produce(const Params& p, Shared& shared) {
 }
 
 // Two warpgroups take turns on the tensor cores, so that one's softmax hides behind the other's
-// products. With more of them, there is overlap enough without.
+// products. A turn lasts from P times V until the next scores are started. Three warpgroups overlap
+// well enough without.
 struct Turns {
-  static constexpr bool kTaken = TURNS && (kConsumers == 2 || RING_TURNS);
+  static constexpr bool kTaken = kConsumers == 2;
   static constexpr int kFirstBarrier = 1 + kConsumers;
   int consumer;
 
-  DEVICE void take() const { if (kTaken) ptx::barrier_sync(kFirstBarrier + consumer, 256); }
-  DEVICE void pass() const { if (kTaken) ptx::barrier_arrive(kFirstBarrier + (consumer + 1 == kConsumers ? 0 : consumer + 1), 256); }
+  DEVICE void take() const {
+    if (kTaken) ptx::barrier_sync(kFirstBarrier + consumer, 256);
+  }
+  DEVICE void pass() const {
+    if (kTaken) ptx::barrier_arrive(kFirstBarrier + (consumer ^ 1), 256);
+  }
 };
 
-DEVICE void start_scores(u32 (&scores)[kScores], const Shared& shared, int consumer, const KImage& k) {
-  const ptx::Descriptor<QImage::kWidth> a(ptx::shared_address(&shared.q) + QImage::unswizzled(64, 0) * consumer);
+DEVICE void start_scores(u32 (&scores)[kScores], const Shared& shared, int consumer,
+                         const KImage& k) {
+  const ptx::Descriptor<QImage::kWidth> a(ptx::shared_address(&shared.q) +
+                                          QImage::unswizzled(64, 0) * consumer);
   const ptx::Descriptor<KImage::kWidth> b(ptx::shared_address(&k));
   constexpr bool kBiased = softmax::kScoreBias != 0;
   ptx::wgmma_begin();
   if (kBiased) ptx::wgmma_fill(scores, ptx::shared_address(shared.bias_root));
   ptx::wgmma_shared<kQkFormat, kBiased>(scores, a.plus(0), b.plus(0));
-  UNROLL for (int step = 1; step < kQkSteps; ++step)
+  UNROLL
+  for (int step = 1; step < kQkSteps; ++step)
     ptx::wgmma_shared<kQkFormat, true>(scores, a.plus(QImage::unswizzled(0, 32 * step)),
                                        b.plus(KImage::unswizzled(0, 32 * step)));
   ptx::wgmma_commit();
 }
 
-// P times V, 64 channels at a time in the registers that the scores have left. One chunk is merged
-// while the next is multiplied.
-template <class Meanwhile, class Next>
-DEVICE void add_values(Accumulator& result, Probabilities& probabilities, const VImage& v, const Turns& turns,
-                       Meanwhile meanwhile, Next next) {
+// P times V, 64 channels at a time in the registers that the scores have left. `meanwhile` runs
+// while the first chunks are multiplied, and `when_multiplied` before the last one is merged.
+template <class Meanwhile, class WhenMultiplied>
+DEVICE void add_values(Accumulator& result, const Probabilities& probabilities, const VImage& v,
+                       Meanwhile meanwhile, WhenMultiplied when_multiplied) {
   constexpr int kChunks = kDim / 64;
   const ptx::Descriptor<VImage::kWidth> b(ptx::shared_address(&v));
-  constexpr int kBuffers = BUFFERS;
-  u32 products[kBuffers][product_words(64)];
+  u32 products[kChunksInFlight][product_words(64)];
   auto start = [&](int chunk) {
-    auto& product = products[chunk % kBuffers];
+    auto& product = products[chunk % kChunksInFlight];
+    auto values = [&](int step) { return b.plus(VImage::unswizzled(64 * chunk, 32 * step)); };
     ptx::wgmma_begin();
-    ptx::wgmma_registers<kPvFormat, false>(product, probabilities.words,
-                                           b.plus(VImage::unswizzled(64 * chunk, 0)));
-    UNROLL for (int step = 1; step < kPvSteps; ++step)
-      ptx::wgmma_registers<kPvFormat, true>(product, probabilities.words + 4 * step,
-                                            b.plus(VImage::unswizzled(64 * chunk, 32 * step)));
+    ptx::wgmma_registers<kPvFormat, false>(product, probabilities.words, values(0));
+    UNROLL
+    for (int step = 1; step < kPvSteps; ++step)
+      ptx::wgmma_registers<kPvFormat, true>(product, probabilities.words + 4 * step, values(step));
     ptx::wgmma_commit();
-    if (TURNS == 2 && chunk == kChunks - 1) turns.pass();
   };
 
-  UNROLL for (int chunk = 0; chunk < kBuffers && chunk < kChunks; ++chunk) start(chunk);
-  if (!LEAD) result.compare(probabilities);
+  UNROLL
+  for (int chunk = 0; chunk < kChunksInFlight && chunk < kChunks; ++chunk) start(chunk);
   result.weigh(probabilities);
   meanwhile();
-  UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
+  UNROLL
+  for (int chunk = 0; chunk < kChunks; ++chunk) {
+    auto& product = products[chunk % kChunksInFlight];
     if (chunk + 1 < kChunks) {
-      ptx::wgmma_wait<kBuffers - 1>(products[chunk % kBuffers]);
+      ptx::wgmma_wait<kChunksInFlight - 1>(product);
     } else {
-      if (EARLY == 1) next();
-      ptx::wgmma_wait<EARLY == 1>(products[chunk % kBuffers]);
-      if (EARLY == 2) next();
+      ptx::wgmma_wait<0>(product);
+      when_multiplied();
     }
-    result.merge(64 * chunk, products[chunk % kBuffers]);
-    if (chunk + kBuffers < kChunks) start(chunk + kBuffers);
+    result.merge(64 * chunk, product);
+    if (chunk + kChunksInFlight < kChunks) start(chunk + kChunksInFlight);
   }
 }
 
 DEVICE void consume(const Params& p, Shared& shared, int consumer) {
   auto row = [&] { return int(ptx::opaque(threadIdx.x) / 32 - 4) * 16; };
   const Turns turns = {consumer};
-  if (consumer == kConsumers - 1) turns.pass();
+  if (consumer == 1) turns.pass();
   Ring ring;
+  auto wait_for_stage = [&] { shared.full[ring.stage].wait(ring.parity); };
   auto release = [&](u32 stage) {
     __syncwarp();
     if (lane_index() == 0) shared.empty[stage].arrive();
@@ -201,7 +192,7 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
   ptx::wait_for_previous_kernel();
 
   for (u32 count = 0;; ++count) {
-    shared.full[ring.stage].wait(ring.parity);
+    wait_for_stage();
     const u32 first_flags = shared.labels[ring.stage].flags;
     if (first_flags & Label::kDone) break;
     const Item& item = shared.item(count);
@@ -215,44 +206,47 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
 
     Accumulator result;
     u32 scores[kScores];
-    if (EARLY) start_scores(scores, shared, consumer, shared.tiles[ring.stage].k);
+    auto score_stage = [&] { start_scores(scores, shared, consumer, shared.tiles[ring.stage].k); };
+    if (kScoresAhead) score_stage();
     for (bool first = true; !last; first = false) {
       const u32 stage = ring.stage;
-      const Tile& tile = shared.tiles[ring.stage];
-      const TileScales& scales = shared.scales[ring.stage];
-      const Label& label = shared.labels[ring.stage];
+      const TileScales& scales = shared.scales[stage];
+      const Label& label = shared.labels[stage];
 
-      if (!EARLY) start_scores(scores, shared, consumer, tile.k);
-      if (TURNS == 1 && !first) turns.pass();
+      if (!kScoresAhead) score_stage();
+      if (!first) turns.pass();
       const u32 flags = label.flags;
-      auto place = [&](int first_key) {
-        return TilePlace{first_key, bool(flags & Label::kOnEdge), kHasMask && flags & Label::kReadsMask};
+      auto place = [&](int first_key = 0) -> TilePlace {
+        return {first_key, bool(flags & Label::kOnEdge), kHasMask && flags & Label::kReadsMask};
       };
-      const softmax::Factors factors(scales, q_scale, place(0).adds_bias());
+      const softmax::Factors factors(scales, q_scale, place().adds_bias());
       last = flags & Label::kLast;
       ptx::wgmma_wait<0>(scores);
 
-      auto mask = [&](float (&logits)[kScores], auto may_add) {
-        if (place(0).masked()) apply_mask<may_add.value>(p, item.rows, row(), place(label.first_key), logits);
+      auto mask = [&](auto& logits) {
+        if (place().masked()) apply_mask(p, item.rows, row(), place(label.first_key), logits);
       };
       Probabilities probabilities;
-      softmax::of_tile(scores, scales, q_scale, factors, mask, probabilities, [&] { if (LEAD) result.compare(probabilities); });
-
+      softmax::of_tile(scores, scales, q_scale, factors, mask, probabilities,
+                       [&] { result.compare(probabilities); });
       ptx::pin(probabilities.words);
+
       turns.take();
       ring.advance();
-      add_values(result, probabilities, tile.v, turns, [&] { shared.full[ring.stage].wait(ring.parity); },
-                 [&] { start_scores(scores, shared, consumer, shared.tiles[ring.stage].k); });
-      if (TURNS == 1 && last) turns.pass();
+      add_values(result, probabilities, shared.tiles[stage].v, wait_for_stage, [&] {
+        if (kScoresAhead) score_stage();
+      });
+      if (last) turns.pass();
       release(stage);
     }
-    if (EARLY) ptx::wgmma_wait<0>(scores);
+    if (kScoresAhead) ptx::wgmma_wait<0>(scores);  // of no use, but cheaper than a branch around it
     store_result(p, Item(item), row(), result);
   }
-  if (consumer == 0) turns.take();
+  if (consumer == 0) turns.take();  // the last one passed
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) hopper_attention(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    hopper_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) u8 memory[];  // the swizzle repeats every 1024 bytes
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   ptx::allow_next_kernel();
@@ -260,7 +254,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) hopper_attention(const
     shared.full[threadIdx.x].init(1);
     shared.empty[threadIdx.x].init(4 * kConsumers);
   }
-  if (threadIdx.x < 32) shared.bias_root[threadIdx.x] = ptx::pack_halves(888, 888);
+  if (threadIdx.x < 32)
+    shared.bias_root[threadIdx.x] = ptx::pack_halves(softmax::kBiasRoot, softmax::kBiasRoot);
   ptx::fence_async_proxy();
   __syncthreads();
 

@@ -9,12 +9,6 @@ static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragm
 constexpr int kFragments = kWarpQ / 16, kThreads = 32 * kCtaQ / kWarpQ;
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 
-#ifndef CHUNK
-#define CHUNK 16
-#endif
-#ifndef FENCE
-#define FENCE 1
-#endif
 struct Stage {
   Tile tile;
   TileScales scales;
@@ -31,7 +25,8 @@ DEVICE void start_copy(T& to, const T& from) {
   constexpr int kSteps = ceil_div(sizeof(T), 16 * kThreads);
   const u32 first = 16 * (threadIdx.x / 32 * 32 * kSteps + lane_index());
   const u8* source = reinterpret_cast<const u8*>(&from) + first;
-  UNROLL for (int at = 0; at < 512 * kSteps; at += 512)
+  UNROLL
+  for (int at = 0; at < 512 * kSteps; at += 512)
     if (sizeof(T) % (16 * kThreads) == 0 || first + at < sizeof(T))
       ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at);
 }
@@ -43,7 +38,8 @@ struct Operands {
   u32 base, own;
 
   DEVICE Operands(const Matrix& matrix, int first_row = 0) {
-    const int lane = lane_index(), low = lane / 8 % 2, high = lane / 16;
+    const int lane = (kFragments > 1 ? ptx::opaque(threadIdx.x) : threadIdx.x) % 32,
+              low = lane / 8 % 2, high = lane / 16;
     base = ptx::shared_address(&matrix) + Matrix::unswizzled(first_row, 0);
     own = Matrix::offset(lane % 8 + 8 * (kFirst ? low : high), 16 * (kFirst ? high : low));
   }
@@ -54,24 +50,31 @@ struct Operands {
 };
 
 struct Queries {
-  Operands<QImage, true> image;
   u32 held[kFragments][kQkSteps][4];
 
-  DEVICE Queries(const QImage& q, int row) : image(q, row) {
-    UNROLL for (int f = 0; f < kFragments; ++f)
-      UNROLL for (int step = 0; step < kQkSteps; ++step)
-        if (kQInRegisters) image.load(held[f][step], 16 * f, step);
+  DEVICE Queries(const QImage& q, int row) {
+    const Operands<QImage, true> image(q, row);
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) UNROLL
+    for (int step = 0; step < kQkSteps; ++step)
+      if (kQInRegisters) image.load(held[f][step], 16 * f, step);
   }
 
-  DEVICE void multiply(u32 (&scores)[kFragments][kScores], const KImage& k) {
+  DEVICE void multiply(u32 (&scores)[kFragments][kScores], const QImage& q, int row,
+                       const KImage& k) {
+    const Operands<QImage, true> image(q, row);
     const Operands<KImage, false> keys(k);
-    UNROLL for (int step = 0; step < kQkSteps; ++step) {
-      UNROLL for (int f = 0; f < kFragments; ++f)
+    UNROLL
+    for (int step = 0; step < kQkSteps; ++step) {
+      UNROLL
+      for (int f = 0; f < kFragments; ++f)
         if (!kQInRegisters) image.load(held[f][step], 16 * f, step);
-      UNROLL for (int key = 0; key < kCtaK; key += 16) {
+      UNROLL
+      for (int key = 0; key < kCtaK; key += 16) {
         u32 b[4];
         keys.load(b, key, step);
-        UNROLL for (int f = 0; f < kFragments; ++f) {
+        UNROLL
+        for (int f = 0; f < kFragments; ++f) {
           ptx::mma<kQkFormat, false>(scores[f] + key / 2, held[f][step], b);
           ptx::mma<kQkFormat, false>(scores[f] + key / 2 + 4, held[f][step], b + 2);
         }
@@ -80,41 +83,53 @@ struct Queries {
   }
 };
 
-DEVICE void add_values(Accumulator (&results)[kFragments], const Probabilities (&probabilities)[kFragments],
-                       const VImage& v) {
+DEVICE void add_values(Accumulator (&results)[kFragments],
+                       const Probabilities (&probabilities)[kFragments], const VImage& v) {
   const Operands<VImage, false> values(v);
-  UNROLL for (int f = 0; f < kFragments; ++f) results[f].weigh(probabilities[f]);
-  constexpr int kChunk = CHUNK;
-  UNROLL for (int first = 0; first < kDim; first += kChunk) {
+  constexpr int kChunk = kFragments == 1 ? 32 : 16;
+  UNROLL
+  for (int first = 0; first < kDim; first += kChunk) {
     u32 products[kFragments][product_words(kChunk)] = {};
-    UNROLL for (int step = 0; step < kPvSteps; ++step) {
-      UNROLL for (int channel = 0; channel < kChunk; channel += 16) {
+    UNROLL
+    for (int step = 0; step < kPvSteps; ++step) {
+      UNROLL
+      for (int channel = 0; channel < kChunk; channel += 16) {
         u32 b[4];
         values.load(b, first + channel, step);
-        UNROLL for (int f = 0; f < kFragments; ++f) {
+        UNROLL
+        for (int f = 0; f < kFragments; ++f) {
           const u32* a = probabilities[f].words + 4 * step;
           ptx::mma<kPvFormat, kHalfProduct>(products[f] + product_words(channel), a, b);
           ptx::mma<kPvFormat, kHalfProduct>(products[f] + product_words(channel + 8), a, b + 2);
         }
       }
     }
-    UNROLL for (int f = 0; f < kFragments; ++f) results[f].merge(first, products[f]);
-    ptx::schedule_fence();
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) results[f].merge(first, products[f]);
+    if ((first + kChunk) % (2 * kChunk) == 0) ptx::end_block(values.base);
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    mma_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) u8 memory[];
   Stage* const stages = reinterpret_cast<Stage*>(memory);
   QImage& q = *reinterpret_cast<QImage*>(memory + kQAt);
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
 
-  // Worked out again wherever it is needed: the main loop has no registers to keep it in.
-  auto item = [&] { return Item(p, ptx::opaque(blockIdx.x)); };
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const Item own(p, blockIdx.x);
   if (!own.rows.exist()) return;
+  __shared__ Item item;  // for later: the main loop has no registers to keep it in
+  if (threadIdx.x == 0) item = own;
+
+  float q_scales[kFragments][2];
+  UNROLL
+  for (int f = 0; f < kFragments; ++f) quantize_queries(p, own.rows, row(f), q, q_scales[f]);
+  __syncthreads();
+  Queries queries(q, row(0));
+
   const TileRange range(p, own);
 
   int tile = range.skip_empty(range.begin), ahead = tile;
@@ -126,13 +141,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __
     }
     ptx::commit_copies();
   };
-  UNROLL for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
-
-  float q_scales[kFragments][2];
-  UNROLL for (int f = 0; f < kFragments; ++f)
-    quantize_queries(p, own.rows, row(f), q, q_scales[f]);
-  __syncwarp();
-  Queries queries(q, row(0));
+  UNROLL
+  for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
 
   Accumulator results[kFragments];
   for (int stage = 0; tile < range.end; tile = range.skip_empty(tile + 1)) {
@@ -141,23 +151,27 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) mma_attention(const __
     fetch(stage ? stage - 1 : kStages - 1);
 
     u32 scores[kFragments][kScores];
-    UNROLL for (int i = 0; i < kFragments * kScores; ++i)
+    UNROLL
+    for (int i = 0; i < kFragments * kScores; ++i)
       scores[i / kScores][i % kScores] = __float_as_uint(softmax::kScoreBias);
-    queries.multiply(scores, stages[stage].tile.k);
+    queries.multiply(scores, q, row(0), stages[stage].tile.k);
 
     const TilePlace place = range.place(tile);
     Probabilities probabilities[kFragments];
-    UNROLL for (int f = 0; f < kFragments; ++f) {
-      auto mask = [&](float (&logits)[kScores], auto may_add) {
-        if (place.masked()) apply_mask<may_add.value>(p, item().rows, row(f), place, logits);
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      auto mask = [&](auto& logits) {
+        if (place.masked()) apply_mask(p, item.rows, row(f), place, logits);
       };
       const TileScales& scales = stages[stage].scales;
-      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], place.adds_bias()}, mask,
-                       probabilities[f], [&] { results[f].compare(probabilities[f]); });
+      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], place.adds_bias()},
+                       mask, probabilities[f], [&] { results[f].compare(probabilities[f]); });
+      results[f].weigh(probabilities[f]);
     }
 
     add_values(results, probabilities, stages[stage].tile.v);
     if (++stage == kStages) stage = 0;
   }
-  UNROLL for (int f = 0; f < kFragments; ++f) store_result(p, item(), row(f), results[f]);
+  UNROLL
+  for (int f = 0; f < kFragments; ++f) store_result(p, Item(item), row(f), results[f]);
 }

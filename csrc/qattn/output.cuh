@@ -14,7 +14,8 @@ struct ValueChannels {
     load_floats(spread, channels.v_spread + first);
   }
   DEVICE void restore(float (&x)[8]) const {
-    UNROLL for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i];
+    UNROLL
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i];
   }
 };
 
@@ -37,17 +38,20 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
   // transpose_pad_permute ordered the channels so that a thread holds eight neighbours of each 32.
   auto channel = [&](int part) { return 32 * part + 4 * first_column(); };
   auto gather = [&](float (&x)[8], int part, int r) {
-    UNROLL for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
+    UNROLL
+    for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
   };
 
   float x[8];
   if (item.piece >= 0) {
     result.finish();
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       if (!exists(r)) continue;
       Partial& partial = p.partial(item.piece, row + row_in_fragment(r));
       partial.reference = result.reference[r], partial.total = result.total[r];
-      UNROLL for (int part = 0; part < kDim / 32; ++part) {
+      UNROLL
+      for (int part = 0; part < kDim / 32; ++part) {
         gather(x, part, r);
         store_floats(partial.mean + channel(part), x);
       }
@@ -59,30 +63,38 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
   constexpr int kParts = kDim / 32, kAhead = kParts < 4 ? kParts : 4;
   const Channels& channels = p.channels(rows.b, rows.kv_head);
   ValueChannels values[kAhead];
-  UNROLL for (int part = 0; part < kAhead; ++part) values[part].load(channels, channel(part));
+  UNROLL
+  for (int part = 0; part < kAhead; ++part) values[part].load(channels, channel(part));
   result.finish();
 
-  QType* const out[2] = {output_row(p, rows, query(0)) + channel(0), output_row(p, rows, query(1)) + channel(0)};
+  QType* const out[2] = {output_row(p, rows, query(0)) + channel(0),
+                         output_row(p, rows, query(1)) + channel(0)};
   auto left = [&](int r) { return exists(r) ? p.head_dim - channel(0) : 0; };
-  UNROLL for (int part = 0; part < kParts; ++part) {
-    UNROLL for (int r = 0; r < 2; ++r) {
+  UNROLL
+  for (int part = 0; part < kParts; ++part) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
       gather(x, part, r);
       values[part % kAhead].restore(x);
       store_octet(out[r], 32 * part, left(r), x);
     }
     if (part + kAhead < kParts) values[part % kAhead].load(channels, channel(part + kAhead));
   }
-  UNROLL for (int r = 0; r < 2; ++r) {
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
     if (result.total[r] == 0)  // a row that sees no key gives zeros, as in torch
-      ROLLED for (int part = 0; part < kParts; ++part) store_octet(out[r], 32 * part, left(r), {});
-    if (exists(r) && first_column() == 0) finish_lse(p, rows, query(r), result.reference[r], result.total[r]);
+      ROLLED
+    for (int part = 0; part < kParts; ++part) store_octet(out[r], 32 * part, left(r), {});
+    if (exists(r) && first_column() == 0)
+      finish_lse(p, rows, query(r), result.reference[r], result.total[r]);
   }
 }
 
 constexpr int kMergeRows = 8, kMergeThreads = kMergeRows * kDim / 8;
 
 // Merges the pieces of split items by their log-sum-exp. A thread takes eight channels of a row.
-extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_splits(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kMergeThreads)
+    merge_splits(const __grid_constant__ Params p) {
   const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
   const int row = blockIdx.x % (kCtaQ / kMergeRows) * kMergeRows + threadIdx.x / (kDim / 8);
   const Rows rows(p, p.whole_items + block);
@@ -93,19 +105,24 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads) merge_splits(const _
   ValueChannels values;
   values.load(p.channels(rows.b, rows.kv_head), channel);
   float reference = -kFloatMax, total = 0, x[8] = {};
-  _Pragma("unroll 4") for (int part = 0; part < p.splits; ++part) {
+  UNROLL_BY(4)
+  for (int part = 0; part < p.splits; ++part) {
     const Partial& partial = p.partial(block * p.splits + part, row);
     float mean[8];
     load_floats(mean, partial.mean + channel);
     const bool blind = partial.total == 0;
-    const float raised = fmaxf(reference, partial.reference), shrink = ptx::exp2(reference - raised);
+    const float raised = fmaxf(reference, partial.reference),
+                shrink = ptx::exp2(reference - raised);
     const float weight = partial.total * ptx::exp2(partial.reference - raised);
     reference = raised, total = total * shrink + weight;
-    UNROLL for (int i = 0; i < 8; ++i) x[i] = x[i] * shrink + (blind ? 0 : mean[i] * weight);
+    UNROLL
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * shrink + (blind ? 0 : mean[i] * weight);
   }
-  UNROLL for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(total);
+  UNROLL
+  for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(total);
   values.restore(x);
-  UNROLL for (int i = 0; i < 8; ++i) x[i] = total == 0 ? 0 : x[i];
+  UNROLL
+  for (int i = 0; i < 8; ++i) x[i] = total == 0 ? 0 : x[i];
   store_octet(output_row(p, rows, query), channel, p.head_dim, x);
   if (channel == 0) finish_lse(p, rows, query, reference, total);
 }

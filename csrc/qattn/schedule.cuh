@@ -5,17 +5,14 @@
 #pragma once
 #include "params.cuh"
 
-#ifndef HIDE
-#define HIDE 1
-#endif
 // What the softmax must know about a tile besides its scores.
 struct TilePlace {
   int first_key;
-  bool on_edge;     // some of its keys lie beyond the last one, or the causal diagonal
+  bool on_edge;  // some of its keys lie beyond the last one, or the causal diagonal
   bool reads_mask;
 
   DEVICE bool masked() const { return on_edge || reads_mask; }
-  DEVICE bool adds_bias() const { return HIDE ? !kSame<MaskType, bool> && reads_mask : masked(); }
+  DEVICE bool adds_bias() const { return !kSame<MaskType, bool> && reads_mask; }
 };
 
 struct Item {
@@ -24,7 +21,8 @@ struct Item {
 
   Item() = default;
   DEVICE Item(const Params& p, int index)
-      : piece(index - p.whole_items), rows(p, piece < 0 ? index : p.whole_items + u32(piece) / p.splits) {}
+      : piece(index - p.whole_items),
+        rows(p, piece < 0 ? index : p.whole_items + u32(piece) / p.splits) {}
 };
 
 // The tiles of keys that an item attends to.

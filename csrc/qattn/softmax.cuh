@@ -3,8 +3,8 @@
 // V's scales move into P, which then fills its format in every row of every tile. A row's true
 // weights times V's scales are P * exp2(top) * gain / kPLimit.
 #pragma once
-#include "ptx/convert.cuh"
 #include "fragment.cuh"
+#include "ptx/convert.cuh"
 #include "workspace.cuh"
 
 struct Probabilities {
@@ -14,38 +14,38 @@ struct Probabilities {
   u32 rounded_sum[2];  // this thread's share of integer P, to take V's offset out again
 };
 
-#ifndef HIDE
-#define HIDE 1
-#endif
 namespace softmax {
 
-using Scores = u32[kScores];
+using Scores = u32[kScores];  // the bits of floats
 constexpr int kGroupScores = kScores / kGroups;
 
 // Integer products are added to the bits of this float. It lies so far inside a range of floats one
 // apart that the sum is the float of kScoreBias plus the score, and needs no conversion.
-constexpr float kScoreBias = kQkFormat == Format::int8 ? 16 * 888 * 888 : 0;
+constexpr float kBiasRoot = 888;  // wgmma_fill makes the bias from this
+constexpr float kScoreBias = kQkFormat == Format::int8 ? 16 * kBiasRoot * kBiasRoot : 0;
 static_assert(kScoreBias == 0 || (kScoreBias - 127 * 127 * kDim >= 1 << 23 &&
                                   kScoreBias + 127 * 127 * kDim < 1 << 24),
               "a score could leave the range");
 
-DEVICE float score(u32 word) { return __uint_as_float(word); }
-
+// Biased scores are positive or -inf, so they order like their bits, and Hopper takes the largest
+// of three integers in one instruction.
 DEVICE u32 larger_score(u32 a, u32 b) {
-  if constexpr (kQkFormat == Format::int8) return max(int(a), int(b));
+  if constexpr (kScoreBias != 0) return max(int(a), int(b));
   else return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
 }
 
 template <Format kFormat = kPvFormat>
 DEVICE void pack(const float (&p)[kScores], Probabilities& out) {
   out.rounded_sum[0] = out.rounded_sum[1] = 0;
-  UNROLL for (int i = 0; i < kPWords; ++i) {
+  UNROLL
+  for (int i = 0; i < kPWords; ++i) {
     if constexpr (kFormat == Format::fp16) {
       out.words[i] = ptx::pack_halves(p[2 * i], p[2 * i + 1]);
     } else {
       const int first = i / 2 * 8 + i % 2 * 2;
       out.words[i] = ptx::pack4<kFormat>(p[first], p[first + 1], p[first + 4], p[first + 5]);
-      if (kIntegerPv) out.rounded_sum[i % 2] = __dp4a(out.words[i], 0x01010101u, out.rounded_sum[i % 2]);
+      if (kIntegerPv)
+        out.rounded_sum[i % 2] = __dp4a(out.words[i], 0x01010101u, out.rounded_sum[i % 2]);
     }
   }
 }
@@ -60,18 +60,21 @@ struct Factors {
     constexpr float kLargestFactor = 1000 / (kQkLimit * kQkLimit);
     u32 uneven = adds_bias;
     float largest = 0;
-    UNROLL for (int g = 0; g < kGroups; ++g) {
+    UNROLL
+    for (int g = 0; g < kGroups; ++g) {
       const uint4 words = *reinterpret_cast<const uint4*>(&scales.group[g]);
       const GroupScales& group = reinterpret_cast<const GroupScales&>(words);
       uneven |= words.w;  // both flags
       largest = g ? fmaxf(largest, group.k) : group.k;
-      UNROLL for (int r = 0; r < 2; ++r) {
+      UNROLL
+      for (int r = 0; r < 2; ++r) {
         factor[g][r] = q_scale[r] * group.k + kQkScaleFloor;  // never zero, for a score of -inf
         base[g][r] = kScoreBias ? group.v_log2 - kScoreBias * factor[g][r] : group.v_log2;
         ptx::pin(factor[g][r]), ptx::pin(base[g][r]);
       }
     }
-    plain = !__any_sync(kWholeWarp, (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor));
+    plain = !__any_sync(kWholeWarp,
+                        (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor));
   }
 };
 
@@ -82,16 +85,19 @@ DEVICE u32 largest_score(const u32* own) {
     return larger_score(largest_score<N / 2>(own), largest_score<N / 2>(own + N / 4));
   } else {
     u32 most = larger_score(own[0], own[1]);
-    UNROLL for (int i = 4; i < N / 2; i += 4) most = larger_score(larger_score(most, own[i]), own[i + 1]);
+    UNROLL
+    for (int i = 4; i < N / 2; i += 4) most = larger_score(larger_score(most, own[i]), own[i + 1]);
     return most;
   }
 }
 
 DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
-  UNROLL for (int r = 0; r < 2; ++r) {
-    UNROLL for (int g = 0; g < kGroups; ++g) {
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    UNROLL
+    for (int g = 0; g < kGroups; ++g) {
       const u32 most = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
-      const float group_top = score(most) * f.factor[g][r] + f.base[g][r];
+      const float group_top = __uint_as_float(most) * f.factor[g][r] + f.base[g][r];
       top[r] = fmaxf(g ? top[r] : -kFloatMax, group_top);
     }
     top[r] = across_lanes<Max, 4>(top[r]);
@@ -100,19 +106,25 @@ DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
 
 // The usual tile: no bias is added and groups share their scales. The maximum is taken on raw
 // scores, and all scales fold into one multiply-add before the exponential.
-DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f, Probabilities& out) {
+DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f,
+                     Probabilities& out) {
   find_tops(scores, f, out.top);
   float p[kScores];
-  UNROLL for (int g = 0; g < kGroups; ++g) {
+  UNROLL
+  for (int g = 0; g < kGroups; ++g) {
     float offset[2], sum[2];
-    UNROLL for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.top[r]);
-    UNROLL for (int j = 0; j < kGroupScores; ++j) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.top[r]);
+    UNROLL
+    for (int j = 0; j < kGroupScores; ++j) {
       const int i = g * kGroupScores + j, r = row_of(i);
-      p[i] = ptx::exp2(score(scores[i]) * f.factor[g][r] + offset[r]);
+      p[i] = ptx::exp2(__uint_as_float(scores[i]) * f.factor[g][r] + offset[r]);
       sum[r] = j == 2 * r ? p[i] : sum[r] + p[i];
     }
     const float v_inverse = scales.group[g].v_inverse;
-    UNROLL for (int r = 0; r < 2; ++r) out.sum[r] = g ? out.sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
+    UNROLL
+    for (int r = 0; r < 2; ++r)
+      out.sum[r] = g ? out.sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
   }
   out.gain[0] = out.gain[1] = 1;
   pack(p, out);
@@ -120,19 +132,20 @@ DEVICE void by_group(const Scores& scores, const TileScales& scales, const Facto
 
 // Any other tile: each key has its own scales, and `mask` may change any logit.
 template <class Mask>
-DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_scale)[2], Mask mask,
-                   Probabilities& out) {
+DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_scale)[2],
+                   Mask mask, Probabilities& out) {
   // Read twice, since there are no registers to keep them in.
   auto scales_of = [&](int i) {
     return reinterpret_cast<const u32*>(keys + first_column())[column_of(i)];
   };
   float p[kScores];
-  UNROLL for (int i = 0; i < kScores; ++i) {
+  UNROLL
+  for (int i = 0; i < kScores; ++i) {
     // A value that is not finite spoils the rows that see its key.
     const u32 both = scales_of(i);
     const float k_scale = ptx::unpack<bfloat16>(both, 0) + 0 * ptx::unpack<bfloat16>(both, 1);
     // Not fused with taking off the top, which would leave huge logits their rounding error.
-    p[i] = __fmul_rn((score(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
+    p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
     ptx::pin(p[i]);
     if (i % 16 == 15) ptx::schedule_fence();
   }
@@ -140,37 +153,42 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
   ptx::schedule_fence();
 
   float top[2] = {-kFloatMax, -kFloatMax};  // finite, so that -inf - top is -inf
-  UNROLL for (int i = 0; i < kScores; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], p[i]);
-  UNROLL for (int r = 0; r < 2; ++r) out.top[r] = across_lanes<Max, 4>(top[r]);
+  UNROLL
+  for (int i = 0; i < kScores; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], p[i]);
+  UNROLL
+  for (int r = 0; r < 2; ++r) out.top[r] = across_lanes<Max, 4>(top[r]);
 
   float sum[2] = {}, gain[2] = {0x1p-60f, 0x1p-60f}, fill[2];
-  UNROLL for (int i = 0; i < kScores; ++i) {
+  UNROLL
+  for (int i = 0; i < kScores; ++i) {
     const int r = row_of(i);
     p[i] = ptx::exp2(p[i] - out.top[r]);
     sum[r] += p[i];
     p[i] *= fmaxf(ptx::unpack<bfloat16>(scales_of(i), 1), 0);
     gain[r] = fmaxf(gain[r], p[i]);
   }
-  UNROLL for (int r = 0; r < 2; ++r) {
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
     out.sum[r] = sum[r] * kPLimit;
     out.gain[r] = across_lanes<Max, 4>(gain[r]);
     fill[r] = kPLimit * ptx::reciprocal(out.gain[r]);
   }
-  UNROLL for (int i = 0; i < kScores; ++i) p[i] *= fill[row_of(i)];
+  UNROLL
+  for (int i = 0; i < kScores; ++i) p[i] *= fill[row_of(i)];
   pack(p, out);
 }
 
-// `mask` is called on the raw scores of a plain tile, which it can only hide, or else on the logits.
+// `mask` is called on the scores of a plain tile, which it can only hide, or else on float logits.
 // `then` is called at the end of either path, whose exponentials leave time to spare.
 template <class Mask, class Then>
-DEVICE void of_tile(Scores& scores, const TileScales& scales, const float (&q_scale)[2], const Factors& factors,
-                    Mask mask, Probabilities& out, Then then) {
+DEVICE void of_tile(Scores& scores, const TileScales& scales, const float (&q_scale)[2],
+                    const Factors& factors, Mask mask, Probabilities& out, Then then) {
   if (factors.plain) {
-    if (HIDE) mask(reinterpret_cast<float (&)[kScores]>(scores), Flag<false>());
+    mask(scores);
     by_group(scores, scales, factors, out);
     then();
   } else {
-    by_key(scores, scales.key, q_scale, [&](float (&logits)[kScores]) { mask(logits, Flag<true>()); }, out);
+    by_key(scores, scales.key, q_scale, mask, out);
     then();
   }
 }

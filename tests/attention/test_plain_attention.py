@@ -5,12 +5,15 @@ import torch
 from support import (
     CONSTANT,
     HARD,
+    ORDINARY,
     assert_close,
     assert_same_bits,
     every_backend,
     every_width,
     qkv,
 )
+
+from sageattn256.accuracy import relative_error
 
 pytestmark = every_backend
 
@@ -20,16 +23,24 @@ def test_any_head_dim_is_close_to_float64(backend, head_dim):
     backend.check(*qkv(head_dim=head_dim))
 
 
-@pytest.mark.parametrize("head_dim", [1, 3, 63, 255])
+@pytest.mark.parametrize("head_dim", [3, 63, 255])
 def test_odd_head_dims_work(backend, head_dim):
     backend.check(*qkv(head_dim=head_dim))
+
+
+def test_a_single_channel_works(backend):
+    # A row is one number here, and a head's rows all share one error, so it takes many heads to
+    # measure it and single rows say nothing.
+    q, k, v = qkv(head_dim=1, heads=96)
+    assert relative_error(backend.attend(q, k, v), backend.exact(q, k, v)) <= ORDINARY
 
 
 @every_width
 def test_lengths_around_every_tile_edge(backend, head_dim):
     edges = [(1, 300), (7, 5), (63, 33), (64, 64), (65, 127), (128, 128), (129, 129), (191, 77)]
     for queries, keys in [*edges, (192, 256), (193, 257), (385, 31), (20, 1100)]:
-        backend.check(*qkv(queries, keys, head_dim))
+        # A few rows would measure the error with too much noise of their own.
+        backend.check(*qkv(queries, keys, head_dim, heads=2 + 62 // queries))
 
 
 @every_width

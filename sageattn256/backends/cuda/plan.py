@@ -110,7 +110,9 @@ class Plan:
         architecture = architectures.ARCHITECTURES[gpu.major, gpu.minor]
         variant = choose_variant(architecture, backend, problem, precision)
         p = describe(problem, variant, gpu.multi_processor_count)
-        self._live_words = _live_words(p, variant)
+        # classify_mask ORs into the bits of live keys, unless each word has only one writer.
+        one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads and not problem.packed
+        self._words_to_clear = 0 if one_writer else _live_words(p, variant)
         self._workspace_bytes = _lay_out(p, problem, variant)
         self._live_at: int = p.live_at
         self._arguments = bytes(Arguments(params=p))
@@ -144,7 +146,7 @@ class Plan:
             _address(key_starts),
             base,
         )
-        chain.launch(at, base + self._live_at, self._live_words)
+        chain.launch(at, base + self._live_at, self._words_to_clear)
 
 
 def _live_words(p: Params, variant: Variant) -> int:
@@ -178,7 +180,7 @@ def _steps(p: Params, variant: Variant, device: int, processors: int) -> list[dr
     resident = min(p.items, processors) if variant.backend == "hopper" else p.items
     split_blocks = (p.items - p.whole_items) // p.splits
     grids = {
-        "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, 1024, 0),
+        "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, 512, 0),
         "statistics": (3 * planes, 2 * dim, 0),
         "quantize_kv": (2 * groups, variant.group_keys * dim // 32, 0),
         f"{variant.backend}_attention": (resident, variant.threads, variant.shared_bytes),

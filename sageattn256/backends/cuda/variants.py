@@ -81,12 +81,17 @@ class Variant:
 
     @property
     def q_in_registers(self) -> bool:
-        return self.backend == "mma" and (self.tiles.warp_q == 16 or self.head_dim == 64)
+        """Whether the mma.sync kernel holds Q in registers rather than in shared memory."""
+        if self.backend != "mma" or self.head_dim < 256:
+            return self.backend == "mma" and self.head_dim == 64
+        # 16-bit V leaves Q no shared memory. Otherwise it pays where registers allow.
+        return self.precision.pv == "fp16" or (self.target == "sm_90a" and not self.mask_dtype)
 
     @property
     def shared_bytes(self) -> int:
-        labels_and_barriers = 176 if self.backend == "hopper" else 0
-        stage = self.tile_bytes + self.tile_scales_bytes + labels_and_barriers
+        """Dynamic shared memory. Each kernel asserts that this is enough."""
+        bookkeeping = 176 if self.backend == "hopper" else 0
+        stage = self.tile_bytes + self.tile_scales_bytes + bookkeeping
         q = self.tiles.cta_q * self.head_dim
         return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
 
