@@ -17,6 +17,9 @@ class Config:
     merge_pieces: int  # partial results the merge reads at once
     merge_channels: int  # output channels a merge program owns
     dependent_launch: bool  # let a kernel start up while the one before it ends (sm90 and later)
+    early_release: bool  # with dependent_launch, the kernel after the merge may start up too
+    request_cost: int  # tiles that the planner charges for each request, on top of its own
+    eager_pages: bool  # read page numbers without waiting for the request's length
 
 
 CONFIG = Config(
@@ -27,6 +30,9 @@ CONFIG = Config(
     merge_pieces=32,
     merge_channels=256,
     dependent_launch=True,
+    early_release=True,
+    request_cost=2,
+    eager_pages=True,
 )
 
 

@@ -34,53 +34,71 @@ def let_next_kernel_start():
 
 
 @triton.jit
+def take_turn(DEPENDENT: tl.constexpr):
+    """Must come before a kernel's first access to global memory."""
+    if DEPENDENT:
+        wait_for_previous_kernel()
+        let_next_kernel_start()
+
+
+@triton.jit
 def tiles_of(length, TILE: tl.constexpr):
     """An empty request takes one tile too, so that every request has a piece."""
     return (tl.maximum(length, 1) - 1) // TILE + 1
 
 
 @triton.jit
-def load_tiles(lengths, requests, batch, TILE: tl.constexpr):
+def load_costs(lengths, requests, batch, TILE: tl.constexpr, REQUEST_COST: tl.constexpr):
+    """What each request takes of the line that is shared out: a gap, then its tiles."""
     tiles = tiles_of(tl.load(lengths + requests, mask=requests < batch, other=0), TILE)
-    return tl.where(requests < batch, tiles, 0).to(tl.int64)
+    return tl.where(requests < batch, REQUEST_COST + tiles, 0).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["lengths", "batch"])
-def plan_kernel(lengths, share_map, request_map, batch, TILE: tl.constexpr, BLOCK: tl.constexpr):
+def plan_kernel(
+    lengths, share_map, request_map, batch,
+    TILE: tl.constexpr, REQUEST_COST: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """One program a share. `reference.fill_plan` is the same in torch."""
     share = tl.program_id(0)
     total = tl.zeros([], tl.int64)
     for block in range(0, batch, BLOCK):
-        total += tl.sum(load_tiles(lengths, block + tl.arange(0, BLOCK), batch, TILE))
+        total += tl.sum(load_costs(lengths, block + tl.arange(0, BLOCK), batch, TILE, REQUEST_COST))
     size = tl.cdiv(total, tl.num_programs(0))
-    begin = tl.minimum(share * size, total - 1)
-    count = tl.minimum(tl.maximum(total - share * size, 0), size)
+    cut = share * size
+    begin = tl.minimum(cut, total - 1)
 
     passed = tl.zeros([], tl.int64)
+    count = tl.zeros([], tl.int64)
     for block in range(0, batch, BLOCK):
         requests = block + tl.arange(0, BLOCK)
-        tiles = load_tiles(lengths, requests, batch, TILE)
-        ends = passed + tl.cumsum(tiles)
+        costs = load_costs(lengths, requests, batch, TILE, REQUEST_COST)
+        ends = passed + tl.cumsum(costs)
+        tiles = tl.maximum(costs - REQUEST_COST, 0)
         starts = ends - tiles
-        passed += tl.sum(tiles)
+        passed += tl.sum(costs)
+        count += tl.sum(tl.maximum(tl.minimum(ends, cut + size) - tl.maximum(starts, cut), 0))
 
-        begins_here = (starts <= begin) & (begin < ends)
+        begins_here = (ends - costs <= begin) & (begin < ends)
         entry = share_map + 3 * share + tl.zeros_like(requests)
         tl.store(entry, requests, mask=begins_here)
-        tl.store(entry + 1, begin - starts, mask=begins_here)
-        tl.store(entry + 2, count, mask=begins_here)
+        tl.store(entry + 1, tl.maximum(begin - starts, 0), mask=begins_here)
 
         if share == 0:
             entry = request_map + 3 * requests
             tl.store(entry, tiles, mask=requests < batch)
             tl.store(entry + 1, starts // size, mask=requests < batch)
             tl.store(entry + 2, (ends - 1) // size - starts // size + 1, mask=requests < batch)
+    tl.store(share_map + 3 * share + 2, count)
 
 
 @triton.jit
-def look_up_pages(table, request, tile, end, TILE: tl.constexpr):
-    """The page of each run of a tile, as a tuple of scalars; -1 from token `end` on."""
-    entries, stride, page_bits = table
+def look_up_pages(table, request, tile, length, TILE: tl.constexpr, EAGER: tl.constexpr):
+    """The page of each run of a tile, as a tuple of scalars; -1 past the end of the table."""
+    entries, stride, page_bits, end = table
+    # An eager look-up may read unused entries, which `present_tokens` leaves out.
+    if not EAGER:
+        end = tl.minimum(length, end)
     pages = ()
     for run in tl.static_range(TILE // RUN):
         token = tile * TILE + run * RUN
@@ -123,7 +141,8 @@ def attend_kernel(
     q, k_cache, v_cache, page_table, lengths, share_map, request_map, piece_out, piece_lse,
     q_strides, k_strides, v_strides, table_stride, capacity, page_count, page_bits,
     q_len, heads, group, splits, scale_log2,
-    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPENDENT: tl.constexpr,
+    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, EAGER_PAGES: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One program a (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
     # Heads vary fastest: programs that start together then read the same pages together.
@@ -140,13 +159,11 @@ def attend_kernel(
     q_rows = q + q_offsets[:, None] + channels[None, :]
     k_channels = k_cache + kv_head * k_strides[2] + channels
     v_channels = v_cache + kv_head * v_strides[2] + channels
-    table = (page_table, table_stride, page_bits)
+    table = (page_table, table_stride, page_bits, capacity)
 
-    if DEPENDENT:
-        wait_for_previous_kernel()
-        let_next_kernel_start()
-
+    # Each branch waits for itself: ptxas would lift one wait above the divisions before it.
     if splits == 0:
+        take_turn(DEPENDENT)
         request = tl.load(share_map + 3 * share)
         tile = tl.load(share_map + 3 * share + 1)
         count = tl.load(share_map + 3 * share + 2)
@@ -154,6 +171,7 @@ def attend_kernel(
         length = tl.load(lengths + request)
     else:
         request = share // splits
+        take_turn(DEPENDENT)
         length = tl.load(lengths + request)
         tiles = tiles_of(length, TILE)
         size = tl.cdiv(tiles, splits)
@@ -163,10 +181,10 @@ def attend_kernel(
     row_max = tl.full([ROWS], LOWEST, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
     out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
-    pages = look_up_pages(table, request, tile, tl.minimum(length, capacity), TILE)
+    pages = look_up_pages(table, request, tile, length, TILE, EAGER_PAGES)
 
     # One flat loop, with Q read anew for each tile: the loads then run ahead across the ends of
-    # requests, and a share of many short requests takes no longer than a share of one long one.
+    # requests, instead of starting the pipeline again for each.
     for step in range(count):
         present = present_tokens(pages, tile, tl.minimum(length, capacity), page_count, TILE)
         queries = tl.load(q_rows + request.to(tl.int64) * q_strides[0], real[:, None], other=0.0)
@@ -202,14 +220,14 @@ def attend_kernel(
         tiles = tl.load(request_map + 3 * request, mask=moves_on, other=tiles)
         length = tl.load(lengths + request, mask=moves_on, other=length)
         # A step early, so that the loads of K and V never wait for their page numbers.
-        pages = look_up_pages(table, request, tile, tl.minimum(length, capacity), TILE)
+        pages = look_up_pages(table, request, tile, length, TILE, EAGER_PAGES)
 
 
 @triton.jit(do_not_specialize=["lengths", "rows", "splits"])
 def merge_kernel(
     piece_out, piece_lse, lengths, request_map, out, rows, splits,
     HEAD_DIM: tl.constexpr, TILE: tl.constexpr, PIECES: tl.constexpr, CHANNELS: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    DEPENDENT: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """One program an (output row, block of channels). A request has `rows` output rows."""
     request = tl.program_id(0) // rows
@@ -228,6 +246,9 @@ def merge_kernel(
         count = tl.cdiv(tiles, tl.cdiv(tiles, splits))
     if DEPENDENT:
         wait_for_previous_kernel()
+        # After the wait, so that the next kernel never overlaps any but this one.
+        if RELEASE:
+            let_next_kernel_start()
 
     top = tl.full([], LOWEST, tl.float32)
     total = tl.zeros([], tl.float32)

@@ -15,8 +15,9 @@ SCRATCH_BYTES = 16 * 1024
 
 def fill_plan(plan: DecodePlan, kv_lengths: torch.Tensor) -> None:
     kernels.plan_kernel[(len(plan.share_map),)](
-        kv_lengths, plan.share_map, plan.request_map, len(kv_lengths), TILE=plan.tile, BLOCK=256
-    )
+        kv_lengths, plan.share_map, plan.request_map, len(kv_lengths),
+        TILE=plan.tile, REQUEST_COST=plan.request_cost, BLOCK=256,
+    )  # fmt: skip
 
 
 def program_shape(rows: int, head_dim: int, shared_bytes: int, config: Config) -> dict[str, int]:
@@ -67,14 +68,15 @@ def attend(
         q.stride()[:3], k_cache.stride()[:3], v_cache.stride()[:3], page_table.stride(0),
         capacity, page_count, page_size.bit_length() - 1,
         q_len, heads, group, splits, sm_scale * math.log2(math.e),
-        HEAD_DIM=head_dim, TILE=config.tile, DEPENDENT=dependent, launch_pdl=dependent, **shape,
+        HEAD_DIM=head_dim, TILE=config.tile, EAGER_PAGES=config.eager_pages,
+        DEPENDENT=dependent, launch_pdl=dependent, **shape,
     )  # fmt: skip
 
     channels = min(config.merge_channels, head_dim)
     kernels.merge_kernel[(batch * q_len * heads, head_dim // channels)](
         piece_out, piece_lse, kv_lengths, request_map, out, q_len * heads, splits,
         HEAD_DIM=head_dim, TILE=config.tile, PIECES=config.merge_pieces, CHANNELS=channels,
-        DEPENDENT=dependent, launch_pdl=dependent, num_stages=1,
+        DEPENDENT=dependent, RELEASE=config.early_release, launch_pdl=dependent, num_stages=1,
         # Given no limit, ptxas aims at 32 registers and waits for each piece before the next load.
         maxnreg=128,
     )  # fmt: skip

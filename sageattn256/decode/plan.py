@@ -17,14 +17,16 @@ STATIC_MIN_TOKENS = 128
 class DecodePlan:
     """What `plan_decode` returns. Its fields are not part of the public interface.
 
-    The requests' tiles lie end to end and are cut into equal shares. Every KV head is cut at the
-    same places, so one row of `share_map` serves one program of each head.
+    The requests' tiles lie end to end and are cut into equal shares. A gap of `request_cost` tiles
+    before each request stands for the time to find its pages and write its piece. Every KV head is
+    cut at the same places, so one row of `share_map` serves one program of each head.
     """
 
     share_map: torch.Tensor  # (shares, 3): first request, first tile in that request, tiles
     request_map: torch.Tensor  # (batch, 3): tiles, first share, shares
     kv_heads: int
     tile: int
+    request_cost: int
 
 
 def empty_plan(batch: int, kv_heads: int, device: torch.device, config: Config) -> DecodePlan:
@@ -34,6 +36,7 @@ def empty_plan(batch: int, kv_heads: int, device: torch.device, config: Config) 
         torch.empty(batch, 3, dtype=torch.int32, device=device),
         kv_heads,
         config.tile,
+        config.request_cost,
     )
 
 

@@ -14,15 +14,16 @@ def fill_plan(plan: DecodePlan, kv_lengths: torch.Tensor) -> None:
     shares = len(plan.share_map)
     # An empty request takes one tile too, so that every request has a piece.
     tiles = (kv_lengths.long().clamp(min=1) - 1) // plan.tile + 1
-    ends = tiles.cumsum(0)
+    ends = (tiles + plan.request_cost).cumsum(0)
     starts, total = ends - tiles, ends[-1]
     size = (total + shares - 1) // shares
 
     cuts = torch.arange(shares, device=kv_lengths.device) * size
-    counts = (total - cuts).clamp(min=0).minimum(size)
+    counts = (ends.minimum(cuts[:, None] + size) - starts.maximum(cuts[:, None])).clamp(min=0)
     begins = cuts.minimum(total - 1)  # a share left without work still names a real request
     requests = torch.searchsorted(ends, begins, right=True)
-    plan.share_map.copy_(torch.stack([requests, begins - starts[requests], counts], 1))
+    first_tiles = (begins - starts[requests]).clamp(min=0)
+    plan.share_map.copy_(torch.stack([requests, first_tiles, counts.sum(1)], 1))
 
     first, last = starts // size, (ends - 1) // size
     plan.request_map.copy_(torch.stack([tiles, first, last - first + 1], 1))

@@ -143,7 +143,7 @@ def test_a_request_in_many_pieces(target):
     case = target.paged([shares * CONFIG.tile], kv_heads=1)
     # More shares than `plan_decode` gives a CPU, so that the merge needs several passes.
     plan = target.plan(case.kv_lengths, 1)
-    plan = dataclasses.replace(plan, share_map=plan.share_map.new_empty(shares, 3))
+    plan = dataclasses.replace(plan, share_map=plan.share_map.new_empty(shares, 3), request_cost=0)
     plan = target.plan(case.kv_lengths, 1, out=plan)
     assert plan.request_map[0, 2] == shares
     case.check(target.attend(*case.tensors, sm_scale=0.3, plan=plan), sm_scale=0.3)

@@ -76,3 +76,6 @@ def test_loads_are_wide_and_asynchronous_and_nothing_spills(
     assert set(re.findall(r"cp\.async\.c\w\.shared\.global .*?\], (0x\w+)", ptx)) == {"0x10"}
     # Only single integers (lengths, page numbers, the plan) are loaded any other way.
     assert set(re.findall(r"ld\.global\S*", ptx)) == {"ld.global.b32"}
+    if capability >= 90:
+        # The kernel may start while the one before it still writes its inputs.
+        assert ptx.index("griddepcontrol.wait") < ptx.index("ld.global")

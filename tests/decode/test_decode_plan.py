@@ -17,17 +17,22 @@ def int32(lengths, device="cpu"):
 
 
 @settings(deadline=None, max_examples=60)
-@given(st.lists(st.integers(-5, 3000), min_size=1, max_size=40), st.integers(1, 300))
-def test_shares_are_equal_and_cover_every_tile_once(lengths, shares):
+@given(
+    st.lists(st.integers(-5, 3000), min_size=1, max_size=40), st.integers(1, 300), st.integers(0, 4)
+)
+def test_shares_are_equal_and_cover_every_tile_once(lengths, shares, cost):
     plan = plan_decode(int32(lengths), 1)
-    plan = dataclasses.replace(plan, share_map=plan.share_map.new_empty(shares, 3))
+    share_map = plan.share_map.new_empty(shares, 3)
+    plan = dataclasses.replace(plan, share_map=share_map, request_cost=cost)
     plan_decode(int32(lengths), 1, out=plan)
     tiles = [max(math.ceil(length / plan.tile), 1) for length in lengths]
-    work = [(request, tile) for request, count in enumerate(tiles) for tile in range(count)]
+    line = [(request, tile) for request, count in enumerate(tiles) for tile in range(-cost, count)]
+    work = [(request, tile) for request, tile in line if tile >= 0]
+    size = math.ceil(len(line) / shares)
 
     done, visitors = 0, [set() for _ in lengths]
     for share, (request, tile, count) in enumerate(plan.share_map.tolist()):
-        assert count == min(math.ceil(len(work) / shares), len(work) - done)
+        assert count == sum(place >= 0 for _, place in line[share * size : (share + 1) * size])
         assert (request, tile) == work[min(done, len(work) - 1)]
         for visited, _ in work[done : done + count]:
             visitors[visited].add(share)
