@@ -56,6 +56,8 @@ def tiles(
     chosen = Tiles(128, 64, 16 if head_dim == 256 else 32, 2)
     if head_dim == 128 and precision.accum == "fp16+fp32":
         chosen = Tiles(128, 64, 16, 2) if causal else Tiles(128, 32, 32, 2)
+    elif head_dim == 128 and architecture.target == "sm_120":  # 32 rows a warp would spill
+        chosen = replace(chosen, warp_q=16)
     if head_dim == 256 and architecture.target == "sm_90a":  # two blocks fit a multiprocessor
         chosen = replace(chosen, cta_q=64)
     return chosen
