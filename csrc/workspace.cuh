@@ -37,7 +37,8 @@ struct alignas(16) GroupScales {
 };
 
 struct KeyScales {
-  bfloat16 k, v;  // NaN for a token that is not finite
+  static constexpr u16 kHidden = 0x8000;  // k's sign, under kMaskOfKeys
+  bfloat16 k, v;                          // NaN for a token that is not finite
 };
 
 struct TileScales {

@@ -23,7 +23,7 @@ REFERENCE = "torch is faster than the reference backend"
 
 _OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
 _Options = tuple[Any, ...]  # values of _OPTIONS
-# The GPU's capability and backend if kernels run there, the backend and precision, and why none can run.
+# The capability and backend if kernels run on a GPU, the backend and precision, and why none runs.
 _Target = tuple[tuple[Capability, str] | None, str, str | None]
 
 

@@ -207,8 +207,9 @@ class TestOnAGpu:
         model, inputs, exact = flux
         model.compile_repeated_blocks(fullgraph=True)
         with patch_diffusers(model, always=True, strict=True) as patch:
-            outs = [step(model, inputs) for _ in range(2)]
-        assert patch.stats.quantized == 4
+            # The second block's strides differ, and from then on its graph serves both.
+            _, *outs = (step(model, inputs) for _ in range(3))
+        assert patch.stats.quantized == 6
         assert torch.equal(*outs)
         assert relative_error(outs[0], exact) < 0.01
 

@@ -23,6 +23,9 @@ struct Group {
     return p.first_tile(b, kv_head, sequence) + first_key / kCtaK;
   }
   DEVICE int place_in_tile() const { return first_key % kCtaK; }
+  DEVICE bool is_live(const Params& p, int key) const {
+    return p.live(b, kv_head)[(first_key + key) / 32] >> key % 32 & 1;
+  }
   DEVICE bool all_live(const Params& p) const {
     u32 live = kWholeWarp;
     UNROLL

@@ -88,7 +88,8 @@ DEVICE void quantize_keys(const Params& p, const Group& group) {
     const bfloat16 scale = scaler.scale(key(r));
     store_channels(p.tile(tile).k, place + key(r), first, x, r,
                    ptx::reciprocal(ptx::to_float(scale)));
-    if (channel == 0) p.scales(tile).key[place + key(r)].k = scale;
+    const u16 mark = kMaskOfKeys && !all_live && !group.is_live(p, key(r)) ? KeyScales::kHidden : 0;
+    if (channel == 0) p.scales(tile).key[place + key(r)].k = {u16(scale.bits | mark)};
     if (r == 0 && threadIdx.x == 0) {
       GroupScales& shared_scales = p.scales(tile).group[place / kGroupKeys];
       shared_scales.k = ptx::to_float(scale), shared_scales.k_uneven = !scaler.even;

@@ -26,15 +26,16 @@ struct alignas(8) Label {
 };
 
 struct Shared {
-  QImage q;
-  Tile tiles[kStages];
-  u32 bias_root[32];  // float16 pairs for wgmma_fill
-  TileScales scales[kStages];
+  u32 bias_root[32];  // for wgmma_fill; first, as memcheck takes its operands for 4 KiB long
   Label labels[kStages];
   ptx::MBarrier full[kStages], empty[kStages];
   // Here because the main loop has no registers for them. The producer writes one while it can be
   // kStages items ahead of a consumer that still reads the one before those.
   Item items[kStages + 2];
+
+  alignas(1024) QImage q;  // the swizzle repeats every 1024 bytes
+  Tile tiles[kStages];
+  TileScales scales[kStages];
 
   DEVICE Item& item(u32 count) { return items[count % (kStages + 2)]; }
 };
@@ -217,7 +218,7 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
       if (!first) turns.pass();
       const u32 flags = label.flags;
       auto place = [&](int first_key = 0) -> TilePlace {
-        return {first_key, bool(flags & Label::kOnEdge), kHasMask && flags & Label::kReadsMask};
+        return {first_key, bool(flags & Label::kOnEdge), kReadsMask && flags & Label::kReadsMask};
       };
       const softmax::Factors factors(scales, q_scale, place().adds_bias());
       last = flags & Label::kLast;
@@ -247,7 +248,7 @@ DEVICE void consume(const Params& p, Shared& shared, int consumer) {
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention(const __grid_constant__ Params p) {
-  extern __shared__ __align__(1024) u8 memory[];  // the swizzle repeats every 1024 bytes
+  extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   ptx::allow_next_kernel();
   if (threadIdx.x < kStages) {

@@ -30,7 +30,7 @@ DEVICE void apply_mask(const Params& p, const Rows& rows, int row, const TilePla
   for (int r = 0; r < 2; ++r) {
     const int query = min(rows.first_query + row + row_in_fragment(r), rows.sequence.queries - 1);
     const int visible = (p.causal ? min(rows.sequence.keys, query + 1) : rows.sequence.keys) - key;
-    if (kHasMask && (!kAdditive || kSame<Logit, float>) && place.reads_mask) {
+    if (kReadsMask && (!kAdditive || kSame<Logit, float>) && place.reads_mask) {
       const i64 stride = kMaskContiguous ? 1 : p.mask_strides.channel;
       const MaskType* mask = p.mask + p.mask_strides.of(rows.b, rows.head, query) + key * stride;
       // Few biases at a time, for want of registers. The first span the row, so the rest hit L1.

@@ -52,6 +52,6 @@ struct TileRange {
     return tile;
   }
   DEVICE TilePlace place(int tile) const {
-    return {tile * kCtaK, tile >= inner, kHasMask && coverage[tile] == Coverage::mixed};
+    return {tile * kCtaK, tile >= inner, kReadsMask && coverage[tile] == Coverage::mixed};
   }
 };

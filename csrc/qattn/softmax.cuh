@@ -146,6 +146,7 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
     const float k_scale = ptx::unpack<bfloat16>(both, 0) + 0 * ptx::unpack<bfloat16>(both, 1);
     // Not fused with taking off the top, which would leave huge logits their rounding error.
     p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
+    if (kMaskOfKeys && both & KeyScales::kHidden) p[i] = -infinity();
     ptx::pin(p[i]);
     if (i % 16 == 15) ptx::schedule_fence();
   }

@@ -27,6 +27,13 @@ def _moves_in_vectors(x: Operand) -> bool:
     return whole and x.strides[3] == 1 and x.shape[3] % 8 == 0
 
 
+def _masks_keys_alone(problem: Problem) -> bool:
+    mask = problem.mask
+    if mask is None or mask.dtype != torch.bool:
+        return False
+    return mask.strides[2] == 0 and (mask.strides[1] == 0 or problem.heads == problem.kv_heads)
+
+
 def choose_variant(
     architecture: architectures.Architecture, backend: str, problem: Problem, precision: Precision
 ) -> Variant:
@@ -41,6 +48,7 @@ def choose_variant(
         dtypes=tuple(x.dtype for x in inputs),
         mask_dtype=None if mask is None else mask.dtype,
         mask_contiguous=mask is None or mask.strides[3] == 1 or problem.keys == 1,
+        mask_of_keys=_masks_keys_alone(problem),
         aligned=problem.aligned and all(map(_moves_in_vectors, inputs)),
     )
 

@@ -42,6 +42,7 @@ class Variant:
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,) * 3  # of Q, K and V
     mask_dtype: torch.dtype | None = None
     mask_contiguous: bool = True
+    mask_of_keys: bool = False  # bool, and the same for all queries of a KV head
     aligned: bool = True
 
     def __str__(self) -> str:
@@ -49,7 +50,8 @@ class Variant:
         words.append(f"{self.tiles.cta_q}x{self.tiles.cta_k}")
         words.append("+".join(dict.fromkeys(map(_name, self.dtypes))))
         if self.mask_dtype is not None:
-            words.append(f"{'' if self.mask_contiguous else 'strided-'}{_name(self.mask_dtype)}-mask")
+            kind = "key" if self.mask_of_keys else _name(self.mask_dtype)
+            words.append(f"{'' if self.mask_contiguous else 'strided-'}{kind}-mask")
         return " ".join(words if self.aligned else [*words, "unaligned"])
 
     @property
@@ -90,9 +92,9 @@ class Variant:
     @property
     def shared_bytes(self) -> int:
         """Dynamic shared memory. Each kernel asserts that this is enough."""
-        bookkeeping = 176 if self.backend == "hopper" else 0
-        stage = self.tile_bytes + self.tile_scales_bytes + bookkeeping
-        q = self.tiles.cta_q * self.head_dim
+        stage, q = self.tile_bytes + self.tile_scales_bytes, self.tiles.cta_q * self.head_dim
+        if self.backend == "hopper":
+            return 1024 * (1 + math.ceil((q + self.tiles.stages * stage) / 1024))
         return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
 
     @property
@@ -115,6 +117,7 @@ class Variant:
             "MASK_TYPE": _name(self.mask_dtype or torch.bool),
             "HAS_MASK": int(self.mask_dtype is not None),
             "MASK_CONTIGUOUS": int(self.mask_contiguous),
+            "MASK_OF_KEYS": int(self.mask_of_keys),
             "ALIGNED": int(self.aligned),
             "QK_FORMAT": precision.qk,
             "PV_FORMAT": precision.pv,
@@ -150,7 +153,9 @@ def variants(target: str) -> list[Variant]:
             for head_dim in recipe.HEAD_DIMS:
                 for precision in architectures.precisions(capability):
                     for causal in (False, True):
-                        tiles = architectures.tiles(architecture, backend, head_dim, precision, causal)
+                        tiles = architectures.tiles(
+                            architecture, backend, head_dim, precision, causal
+                        )
                         found.append(Variant(target, backend, head_dim, precision, tiles))
     inputs = [other for variant in found if variant.default for other in _other_inputs(variant)]
     return list(dict.fromkeys(found + inputs))
@@ -160,6 +165,7 @@ def _other_inputs(variant: Variant) -> list[Variant]:
     return [
         replace(variant, dtypes=(torch.float16,) * 3),
         replace(variant, mask_dtype=torch.bool),
+        replace(variant, mask_dtype=torch.bool, mask_of_keys=True),
         replace(variant, mask_dtype=torch.bfloat16),
         replace(
             variant,
