@@ -1,6 +1,7 @@
 """Awkward calls for compute-sanitizer to watch:
 
-    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer python tests/sanitize.py hopper
+    export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+    compute-sanitizer --report-api-errors no python tests/sanitize.py hopper
 
 Without torch's caching every tensor is its own allocation, so a stray access leaves it. Run the
 script once without the sanitizer first, to fill the kernel cache. Inputs and the float64 answer
