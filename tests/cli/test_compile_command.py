@@ -1,8 +1,8 @@
 from types import SimpleNamespace
 
 import pytest
-from sageattn256.backends.cuda.variants import Variant, variants
 
+from sageattn256.backends.cuda.variants import Variant, variants
 from sageattn256.runtime import nvrtc
 
 
