@@ -53,7 +53,9 @@ def patch_comfyui(
     router = Router(always=always, strict=False, stats=Stats(), **sageattn_options)
     order = None
     if profile is not None:
-        router.refuse_precision_options()
+        chosen = {k: v for k, v in sageattn_options.items() if k != "backend" and v is not None}
+        if chosen:
+            raise ValueError(f"the profile sets each layer's precision, so leave out {chosen}")
         order = CallOrder(as_profile(profile), denoiser)
     elif denoiser is not None:
         raise ValueError(

@@ -46,7 +46,12 @@ def patch_diffusers(
     router = Router(always=always, strict=strict, stats=Stats(), **sageattn_options)
     if profile is None:
         return Patch(pipe, router, None)
-    router.refuse_precision_options()
+    for name, choice in sageattn_options.items():
+        if name != "backend" and choice is not None:
+            raise ValueError(
+                f"a profile sets every layer's precision, so {name}={choice!r} would do nothing;"
+                " pass one or the other"
+            )
     profile = as_profile(profile)
     profile.check(denoisers(pipe))
     return Patch(pipe, router, profile)

@@ -17,26 +17,19 @@ from torch.compiler import is_dynamo_compiling
 Attend = Callable[..., Tensor | None]
 
 
-class _State:
+class _Thread(threading.local):
     def __init__(self) -> None:
         self.attend: Attend | None = None
 
 
-class _Thread(threading.local):
-    """Holds the state at one remove, as each use of a thread-local is slow."""
-
-    def __init__(self) -> None:
-        self.state = _State()
-
-
-class _Trace(_State):
+class _Trace:
     """The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
 
     Every change is undone within the same trace, so no other code ever sees one.
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        self.attend: Attend | None = None
         self.displaced: Callable[..., Tensor] | None = None
 
 
@@ -63,22 +56,21 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
             if saved[2] is not _stand_in:
                 F.scaled_dot_product_attention = saved[2]
 
-    state = _thread.state
-    outer = state.attend
+    outer = _thread.attend
     if outer is None:
         _open()
     try:
-        state.attend = attend
+        _thread.attend = attend
         return function(*args, **kwargs)
     finally:
-        state.attend = outer
+        _thread.attend = outer
         if outer is None:
             _close()
 
 
 def current() -> Attend | None:
     """Where an attention call would go now."""
-    return _thread.state.attend if _trace.attend is None else _trace.attend
+    return _thread.attend if _trace.attend is None else _trace.attend
 
 
 def decline(*_: object) -> None:
@@ -111,8 +103,8 @@ def _stand_in(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    state = _trace if is_dynamo_compiling() else _thread.state
-    if (attend := current() if state is _trace else state.attend) is not None:
+    if (attend := current()) is not None:
+        state = _trace if is_dynamo_compiling() else _thread
         outer = state.attend
         try:
             state.attend = decline  # the handler may call torch's attention itself
