@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .arguments import MAX_HEAD_DIM, unsupported
 from .attention import sageattn
 from .errors import UnsupportedError
 from .recipe import Precision, check_options
-from .stats import Stats, count_traced_exact
+from .stats import Stats, Tally, count_traced_exact
 from .tracing import trace_time
 
 SLOWER = "torch is faster at this size"
@@ -50,6 +51,15 @@ class Router:
         self.stats = Stats() if stats is None else stats
         self._options = tuple(sageattn_options.get(name) for name in _OPTIONS)
 
+    def refuse_precision_options(self) -> None:
+        """For a caller with a profile, beside which those options would be ignored."""
+        for name, choice in zip(_OPTIONS, self._options, strict=True):
+            if name != "backend" and choice is not None:
+                raise ValueError(
+                    f"a profile sets every layer's precision, so {name}={choice!r} would do"
+                    " nothing; pass one or the other"
+                )
+
     def attend(
         self,
         query: Tensor,
@@ -66,11 +76,14 @@ class Router:
         keep_exact: str | None = None,
         always: bool = False,
         return_lse: bool = False,
+        on_slower: Callable[[Tally], None] | None = None,
     ) -> Any:
         """The quantized result, or None when the caller must run exact attention.
 
         `precision` and `always` override the router's own, and `keep_exact` is the caller's reason
         not to quantize. With `return_lse` the result is a pair, as from `sageattn`.
+        Where device, shapes, mask and `is_causal` alone leave the call to torch, `on_slower` gets
+        its tally, so that the caller can count repeats of it without asking again.
         """
         if query.is_nested or key.is_nested or query.ndim < 2 or key.ndim < 2:
             return self._refuse("nested or 1-D tensors", layer, (), 0)
@@ -95,6 +108,8 @@ class Router:
                 ):
                     slower = SLOWER
             if slower is not None and reason is None and not self.strict:
+                if on_slower is not None:
+                    on_slower(self.stats._tally((layer, shape, keys, False, slower)))
                 return self._leave(slower, layer, shape, keys)
 
         reason = reason or sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal)

@@ -2,11 +2,13 @@
 
 import itertools
 import logging
+import operator
 import re
+import sys
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,6 +20,9 @@ logger = logging.getLogger("sageattn256")
 # Layer, Q's shape, number of keys, whether quantized, and the backend and precision or the reason.
 _Key = tuple[str, tuple[int, ...], int, bool, str]
 
+# `next(tally)` counts a call. It runs down from sys.maxsize in one step of C, so it needs no lock.
+Tally = Iterator[None]
+
 # A compiled graph can hold only constants, so it finds its Stats by a token.
 _by_token: "weakref.WeakValueDictionary[str, Stats]" = weakref.WeakValueDictionary()
 _released: list[str] = []
@@ -28,7 +33,7 @@ class Stats:
     """Calls by layer, shape and outcome. `print` it for a report. Safe to share among threads."""
 
     def __init__(self) -> None:
-        self._calls: defaultdict[_Key, int] = defaultdict(int)
+        self._calls: defaultdict[_Key, Tally] = defaultdict(_new_tally)
         self._logged: set[str] = set()
         self._lock = threading.Lock()
         with _tokens_lock:
@@ -77,7 +82,12 @@ class Stats:
 
     def _count(self, key: _Key) -> None:
         with self._lock:
-            self._calls[key] += 1
+            next(self._calls[key])
+
+    def _tally(self, key: _Key) -> Tally:
+        """For a caller that counts the same key often."""
+        with self._lock:
+            return self._calls[key]
 
     def _log(self, reason: str, level: int) -> None:
         with self._lock:
@@ -90,7 +100,8 @@ class Stats:
         with self._lock:
             return [
                 ((layer, tuple(shape), keys, quantized, outcome), calls)
-                for (layer, shape, keys, quantized, outcome), calls in self._calls.items()
+                for (layer, shape, keys, quantized, outcome), tally in self._calls.items()
+                if (calls := sys.maxsize - operator.length_hint(tally))
             ]
 
     def _release_token(self) -> None:
@@ -98,6 +109,10 @@ class Stats:
             if _by_token.get(self._token) is self:
                 del _by_token[self._token]
                 _released.append(self._token)
+
+
+def _new_tally() -> Tally:
+    return itertools.repeat(None, sys.maxsize)
 
 
 def layer_family(layer: str) -> str:
@@ -128,8 +143,10 @@ def count_traced_exact(token: str, layer: str, reason: str, level: int) -> None:
     Nothing of ours runs beside that kernel later, so this counts once however often it is traced.
     """
     if (stats := _by_token.get(token)) is not None:
+        key = (layer, (), 0, False, reason)
         with stats._lock:
-            stats._calls[layer, (), 0, False, reason] = 1
+            if key not in stats._calls:
+                next(stats._calls[key])
         stats._log(reason, level)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from tiny_models import Block, step, tiny
 
-from sageattn256 import UnsupportedError, patch_diffusers, sageattn
+from sageattn256 import UnsupportedError, patch_diffusers, router, sageattn
 from sageattn256.integrations.diffusers_hooks import denoisers, intercept
 from sageattn256.integrations.diffusers_layer import CHOSEN_EXACT, NOT_TUNED
 from sageattn256.profile import Profile, ProfileError
@@ -174,6 +174,53 @@ def test_a_handler_learns_the_layer_and_may_call_torch_itself():
     with intercept(pipe, handler):
         assert torch.equal(pipe.unet(X), -exact())
     assert layers == [("unet.0", (None, 0.0, False, None, False))]
+
+
+class TestRepeatedCalls:
+    class Attention(torch.nn.Module):
+        def forward(self, *args, **kwargs):
+            return F.scaled_dot_product_attention(*args, **kwargs)
+
+    @pytest.mark.parametrize(
+        ("query", "key", "options"),
+        [
+            (X.repeat(1, 1, 2, 1), X, {}),
+            (X, X.repeat(1, 1, 2, 1), {}),
+            (X, X, {"is_causal": True}),
+            (X, X, {"attn_mask": X[0, 0, :, :20]}),
+        ],
+    )
+    def test_a_call_unlike_the_last_is_judged_afresh(self, monkeypatch, query, key, options):
+        asked = []
+
+        def faster(*call):
+            asked.append(call)
+            return call != asked[0]
+
+        monkeypatch.setattr(router, "_find_target", lambda *_: ((9, 0), "reference", None))
+        monkeypatch.setattr(router, "faster_than_torch", faster)
+        model = self.Attention()
+        with patch_diffusers(model) as patch:
+            for _ in range(3):
+                assert torch.equal(model(X, X, X), TORCHS(X, X, X))
+            model(query, key, key, **options)
+            model(X, X, X)
+        assert (patch.stats.quantized, patch.stats.exact) == (1, {router.SLOWER: 4})
+        assert len(asked) == 2
+
+    def test_so_is_one_on_another_device(self, monkeypatch):
+        monkeypatch.setattr(router, "_find_target", lambda at, _: (None, "", reasons[at.type]))
+        reasons, model = {"cpu": None, "meta": "no kernels"}, self.Attention()
+        with patch_diffusers(model) as patch:
+            for x in (X, X, X.to("meta")):
+                model(x, x, x)
+        assert patch.stats.exact == {router.NO_GPU: 2, "no kernels": 1}
+
+    def test_none_is_lost_between_threads(self):
+        model = self.Attention()
+        with patch_diffusers(model) as patch, ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda x: model(x, x, x), [X, X, X, X[:, :1]] * 250))
+        assert patch.stats.exact == {router.NO_GPU: 1000}
 
 
 class TestProfile:

@@ -90,11 +90,12 @@ def build(family: Family, device: torch.device) -> nn.Module:
 @torch.no_grad()
 def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
-    plain = build(step.family, device)
-    inputs: Inputs = step.family.inputs(plain, step.side, step.text)
-    # A second tree of modules over the same weights, so that patching is not what gets timed.
-    weights = itertools.chain(plain.parameters(), plain.buffers())
-    patched = copy.deepcopy(plain, {id(tensor): tensor for tensor in weights})
+    model = build(step.family, device)
+    inputs: Inputs = step.family.inputs(model, step.side, step.text)
+    # Two trees of modules over the same weights, so that patching is not what gets timed. Both are
+    # copies, since Python runs a copied tree a little slower than the original.
+    weights = {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}
+    plain, patched = (copy.deepcopy(model, dict(weights)) for _ in range(2))
     outputs: dict[str, list[Tensor]] = {"torch": [], "patched": []}
     calls = {
         "torch": lambda: outputs["torch"].append(plain(**inputs, return_dict=False)[0]),

@@ -53,9 +53,7 @@ def patch_comfyui(
     router = Router(always=always, strict=False, stats=Stats(), **sageattn_options)
     order = None
     if profile is not None:
-        chosen = {k: v for k, v in sageattn_options.items() if k != "backend" and v is not None}
-        if chosen:
-            raise ValueError(f"the profile sets each layer's precision, so leave out {chosen}")
+        router.refuse_precision_options()
         order = CallOrder(as_profile(profile), denoiser)
     elif denoiser is not None:
         raise ValueError(

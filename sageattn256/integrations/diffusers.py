@@ -46,12 +46,7 @@ def patch_diffusers(
     router = Router(always=always, strict=strict, stats=Stats(), **sageattn_options)
     if profile is None:
         return Patch(pipe, router, None)
-    for name, choice in sageattn_options.items():
-        if name != "backend" and choice is not None:
-            raise ValueError(
-                f"a profile sets every layer's precision, so {name}={choice!r} would do nothing;"
-                " pass one or the other"
-            )
+    router.refuse_precision_options()
     profile = as_profile(profile)
     profile.check(denoisers(pipe))
     return Patch(pipe, router, profile)

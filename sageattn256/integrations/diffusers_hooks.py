@@ -81,9 +81,8 @@ class _Site:
         self.custom = custom  # a `forward` that someone had set on the instance
         self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
 
-        def call(site: _Site, /, *args: Any, **kwargs: Any) -> Any:
-            return site.call(*args, **kwargs)
-
+        # A copy of the method can carry this module's signature, and costs no further call.
+        call = types.FunctionType(_Site.call.__code__, globals())
         vars(call)["__wrapped__"] = self.unbound  # pipelines read its signature
         # torch.compile tells methods apart by their code, so repeated blocks share one graph. It
         # would compile anew for each partial or callable object.

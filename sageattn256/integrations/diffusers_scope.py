@@ -17,19 +17,26 @@ from torch.compiler import is_dynamo_compiling
 Attend = Callable[..., Tensor | None]
 
 
-class _Thread(threading.local):
+class _State:
     def __init__(self) -> None:
         self.attend: Attend | None = None
 
 
-class _Trace:
+class _Thread(threading.local):
+    """Holds the state at one remove, as each use of a thread-local is slow."""
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+
+class _Trace(_State):
     """The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
 
     Every change is undone within the same trace, so no other code ever sees one.
     """
 
     def __init__(self) -> None:
-        self.attend: Attend | None = None
+        super().__init__()
         self.displaced: Callable[..., Tensor] | None = None
 
 
@@ -56,21 +63,22 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
             if saved[2] is not _stand_in:
                 F.scaled_dot_product_attention = saved[2]
 
-    outer = _thread.attend
+    state = _thread.state
+    outer = state.attend
     if outer is None:
         _open()
     try:
-        _thread.attend = attend
+        state.attend = attend
         return function(*args, **kwargs)
     finally:
-        _thread.attend = outer
+        state.attend = outer
         if outer is None:
             _close()
 
 
 def current() -> Attend | None:
     """Where an attention call would go now."""
-    return _thread.attend if _trace.attend is None else _trace.attend
+    return _thread.state.attend if _trace.attend is None else _trace.attend
 
 
 def decline(*_: object) -> None:
@@ -103,8 +111,8 @@ def _stand_in(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if (attend := current()) is not None:
-        state = _trace if is_dynamo_compiling() else _thread
+    state = _trace if is_dynamo_compiling() else _thread.state
+    if (attend := current() if state is _trace else state.attend) is not None:
         outer = state.attend
         try:
             state.attend = decline  # the handler may call torch's attention itself
