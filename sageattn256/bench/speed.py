@@ -10,10 +10,11 @@ from .contenders import OURS, TORCH, Contender, ours, peers, torch_default, torc
 from .settings import Row, Settings
 from .shapes import AURAFLOW, WIDE, Shape
 
-# Each format that a tensor core has, with the accumulator that every backend has.
+# Each format that a tensor core has, with the default accumulator, and one with a narrow one.
 MAIN_PRECISIONS = [
     Precision("int8", "int8", "fp32"),
     Precision("int8", "fp8", "fp32"),
+    Precision("int8", "fp8", "fp16"),  # Triton's fastest
     Precision("fp8", "fp8", "fp32"),
     Precision("int8", "fp16", "fp32"),
 ]

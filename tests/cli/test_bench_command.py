@@ -77,6 +77,7 @@ def test_saved_results_give_the_same_tables_and_a_plot(command):
     assert status == 0
     assert command("bench --load out.json --plot out.svg")[:2] == (0, measured)
     assert all(f"<!-- {suite} -->" in Path("out.svg").read_text() for suite in suites.split())
+    assert saved("backends")[0]["results"]["reference int8/fp8/fp16"]["ms"] > 0
     assert saved("router")[0]["route"].startswith("torch: ")
     for row in saved("masks"):  # each against the float64 result of its own problem
         assert all(result["error"] < 0.025 for result in row["results"].values())
