@@ -60,15 +60,22 @@ def run(args: argparse.Namespace) -> int:
     major, minor = nvrtc.version()
     print(f"NVRTC {major}.{minor}, cache {cache.directory()}", flush=True)
 
-    start, failed = time.perf_counter(), 0
+    start, failed = time.perf_counter(), []
     outcomes = tqdm(_build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)
     for variant, (spilled, error) in zip(chosen, outcomes, strict=True):
-        bad = error is not None or (spilled > 0 and variant.default and args.fail_on_spills)
-        failed += bad
-        detail = f"\n{error}" if error else f": spills {spilled} bytes" if spilled else ""
-        tqdm.write(f"{'FAIL' if bad else 'ok  '} {variant}{detail}")
+        spills = f": spills {spilled} bytes" if spilled else ""
+        if error is not None:
+            tqdm.write(f"FAIL {variant}\n{error}")
+            failed.append(f"{variant}: does not compile")
+        elif spilled and variant.default and args.fail_on_spills:
+            tqdm.write(f"FAIL {variant}{spills}")
+            failed.append(f"{variant}{spills}")
+        else:
+            tqdm.write(f"ok   {variant}{spills}")
     seconds = time.perf_counter() - start
-    print(f"Kernel variants: {len(chosen) - failed} built and {failed} failed in {seconds:.0f} s")
+    counts = f"{len(chosen) - len(failed)} built and {len(failed)} failed"
+    # The failures come again, since the end of a long log is what gets read.
+    print(f"Kernel variants: {counts} in {seconds:.0f} s", *failed, sep="\n  ")
     return 1 if failed else 0
 
 

@@ -31,15 +31,17 @@ def test_a_compile_error_is_shown_and_the_rest_is_still_built(command, monkeypat
     status, out, _ = command("compile --arch sm_80 --jobs 1")
     assert status == 1 and f"FAIL {first}\nexpected a semicolon" in out
     assert f"{len(rest)} built and 1 failed" in out
+    assert out.endswith(f" s\n  {first}: does not compile\n")
 
 
 def test_spills_fail_only_on_request_and_only_in_default_variants(command, monkeypatch):
     monkeypatch.setattr(Variant, "build", lambda variant: SimpleNamespace(spilled_bytes=16))
-    defaults = sum(variant.default for variant in variants("sm_90a"))
+    defaults = [variant for variant in variants("sm_90a") if variant.default]
     status, out, _ = command("compile --arch sm_90a --jobs 1 --default-only")
-    assert status == 0 and out.count("spills 16 bytes") == defaults
+    assert status == 0 and out.count("spills 16 bytes") == len(defaults)
     status, out, _ = command("compile --arch sm_90a --jobs 1 --fail-on-spills")
-    assert status == 1 and out.count("FAIL") == defaults
+    assert status == 1 and out.count("FAIL") == len(defaults)
+    assert out.endswith("".join(f"  {variant}: spills 16 bytes\n" for variant in defaults))
 
 
 @pytest.mark.parametrize(
