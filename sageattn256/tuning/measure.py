@@ -23,6 +23,8 @@ from .survey import Kind, Sdpa, Site
 
 # float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
 CHECKED_ROWS = 512
+# Some video models put frames or pixels in the batch, so it is sampled too: this many rows a head.
+ROWS_IN_BATCH = 2048
 
 
 def spread(count: int, samples: int) -> set[int]:
@@ -84,10 +86,14 @@ class Measurer:
             self.worst = _as_capture(call, name).copy("cpu")
 
     def _errors(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[Precision, float]:
-        rows = _checked_rows(call.query.size(-2)).to(call.query.device)
-        outputs = {p: self._quantized(call, p)[..., rows, :] for p in precisions}
-        expected = _exact_rows(_as_capture(call), rows)
-        errors = {p: relative_error(x.reshape_as(expected), expected) for p, x in outputs.items()}
+        shape = sdpa.shape_4d(call.query.shape)
+        rows = _sample(shape[2], CHECKED_ROWS, call.query.device)
+        entries = _sample(shape[0], ROWS_IN_BATCH // max(len(rows), 1), call.query.device)
+        outputs = {
+            p: self._quantized(call, p).reshape(shape)[:, :, rows][entries] for p in precisions
+        }
+        expected = _exact(_as_capture(call), entries, rows)
+        errors = {p: relative_error(out, expected) for p, out in outputs.items()}
         return {p: error if math.isfinite(error) else math.inf for p, error in errors.items()}
 
     def _time(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[str, float]:
@@ -101,10 +107,10 @@ class Measurer:
         return self._router.attend(*call, precision=precision)
 
 
-def _checked_rows(queries: int) -> Tensor:
+def _sample(size: int, most: int, device: torch.device) -> Tensor:
     """Random rather than evenly spaced, which could keep to one column of an image."""
     generator = torch.Generator("cpu").manual_seed(0)
-    return torch.randperm(queries, generator=generator, device="cpu")[:CHECKED_ROWS]
+    return torch.randperm(size, generator=generator, device="cpu")[:most].to(device)
 
 
 def _as_capture(call: Sdpa, layer: str = "") -> Capture:
@@ -113,22 +119,17 @@ def _as_capture(call: Sdpa, layer: str = "") -> Capture:
     return Capture(q, k, v, mask, bool(call.is_causal), scale, layer)
 
 
-def _exact_rows(call: Capture, rows: Tensor) -> Tensor:
+def _exact(call: Capture, entries: Tensor, rows: Tensor) -> Tensor:
     """A head at a time, since all of K and V in float64 would take gigabytes in a video model."""
-    mask = call.attn_mask
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)]
-    if call.is_causal:
-        mask = (torch.arange(call.k.size(2), device=rows.device) <= rows[:, None])[None, None]
-    elif mask is not None and mask.size(2) > 1:
-        mask = mask[:, :, rows]
-    kv_heads = call.k.size(1)
-    masks: Sequence[Tensor | None] = [None] * kv_heads
-    if mask is not None:
-        masks = mask.expand(-1, call.q.size(1), -1, -1).chunk(kv_heads, 1)
-    parts = (x.chunk(kv_heads, 1) for x in (call.q[:, :, rows], call.k, call.v))
-    outputs = [
-        exact_attention(q, k, v, sm_scale=call.sm_scale, attn_mask=mask)
-        for q, k, v, mask in zip(*parts, masks, strict=True)
-    ]
+    _, kv_heads, keys, _ = call.k.shape
+    mask = torch.arange(keys, device=rows.device) <= rows[:, None] if call.is_causal else None
+    groups = torch.arange(call.q.size(1), device=rows.device).chunk(kv_heads)
+    outputs = []
+    for kv_head, heads in enumerate(groups):
+        chosen = entries[:, None, None], heads[:, None], rows
+        if call.attn_mask is not None:
+            mask = call.attn_mask.expand(*call.q.shape[:3], keys)[chosen]
+        k, v = (x[:, kv_head, None][entries] for x in (call.k, call.v))
+        out = exact_attention(call.q[chosen], k, v, sm_scale=call.sm_scale, attn_mask=mask)
+        outputs.append(out)
     return torch.cat(outputs, 1)

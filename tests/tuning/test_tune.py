@@ -111,7 +111,7 @@ def test_the_error_is_that_of_the_checked_rows_against_float64(options, monkeypa
     model, q, (k, v) = Attention(), torch.randn(2, 4, 40, 32), torch.randn(2, 2, 2, 24, 32)
     profile = quick(model, lambda: model(q, k, v, enable_gqa=True, **options))
     ours = {name.replace("scale", "sm_scale"): value for name, value in options.items()}
-    rows = measure._checked_rows(40)
+    rows = measure._sample(40, 25, q.device)
     out, expected = sageattn(q, k, v, **ours), exact_attention(q, k, v, **ours)
     error = relative_error(out[:, :, rows], expected[:, :, rows])
     assert profile.errors["model"][str(INT8)] == pytest.approx(error)
@@ -177,6 +177,24 @@ def test_no_activation_outlives_its_call_and_float64_sees_one_head(monkeypatch):
     quick(model, run, capture=True)
     assert alive == 12 * [False]
     assert shapes == {((1, measure.CHECKED_ROWS), 1)}
+
+
+def test_pixels_in_the_batch_are_sampled_like_rows(monkeypatch):
+    monkeypatch.setattr(measure, "ROWS_IN_BATCH", 40)
+    model, compared = Attention(), set()
+    q, k, v = torch.randn(3, 50, 2, 8, 32)
+    mask = torch.randn(50, 1, 1, 8)
+
+    def spy(out, expected):
+        compared.add(out.shape)
+        return relative_error(out, expected)
+
+    monkeypatch.setattr(measure, "relative_error", spy)
+    profile = quick(model, lambda: model(q, k, v, mask))
+    assert compared == {(5, 2, 8, 32)}
+    entries = measure._sample(50, 5, q.device)
+    out, expected = (f(q, k, v, attn_mask=mask)[entries] for f in (sageattn, exact_attention))
+    assert profile.errors["model"][str(INT8)] == pytest.approx(relative_error(out, expected))
 
 
 def test_the_capture_replays_the_worst_call(tmp_path):
