@@ -107,9 +107,8 @@ def _to_fp8(x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
 def _sageattention(case: Capture) -> Attend:
     _require_plain(case)
     function = importlib.import_module("sageattention").sageattn
-    return partial(
-        function, case.q, case.k, case.v, is_causal=case.is_causal, sm_scale=case.sm_scale
-    )
+    k = case.k.clone()  # version 1 takes K's mean out in place
+    return partial(function, case.q, k, case.v, is_causal=case.is_causal, sm_scale=case.sm_scale)
 
 
 def _comfy_kitchen(case: Capture) -> Attend:

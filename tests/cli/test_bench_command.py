@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from sageattn256.bench import contenders, timing
+from sageattn256.bench.compare import compare
 from sageattn256.bench.suites import SUITES
 from sageattn256.capture import Capture
 from sageattn256.recipe import PRECISIONS
@@ -28,6 +29,20 @@ def flash_attn_func(q, k, v, softmax_scale=None, causal=False, **descales):
     return torch.nn.functional.scaled_dot_product_attention(
         *map(dense, (q, k, v), "qkv"), is_causal=causal, scale=softmax_scale, enable_gqa=True
     ).transpose(1, 2)
+"""
+# The signatures of SageAttention 1 and 2, and of comfy-kitchen 0.2.
+SAGE = """
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+def sageattn(q, k, v, tensor_layout="HND", is_causal=False, sm_scale=None, **dropped):
+    k -= k.mean(2, keepdim=True)
+    return attention(q, k, v, is_causal=is_causal, scale=sm_scale)
+"""
+KITCHEN = """
+from torch.nn.functional import scaled_dot_product_attention as attention
+
+def int8_attention(q, k, v, *, scale=None, attn_mask=None):
+    return attention(q, k, v, attn_mask, scale=scale)
 """
 
 
@@ -137,6 +152,16 @@ def test_failing_peers_lose_no_other_result(command, install):
     assert status == 0 and results["sageattn256"]["ms"] > 0
     assert "undefined symbol" in out and "IndexError" in out and "not finite" in out
     assert results["FA3 bf16"]["error"] is None
+
+
+def test_peers_get_their_own_keywords_and_leave_the_inputs_alone(install):
+    install({"sageattention/__init__.py": SAGE, "sageattention/core.py": ""})
+    install({"comfy_kitchen.py": KITCHEN})
+    q, k, v = torch.randn(3, 1, 2, 40, 64)
+    before = k.clone()
+    results = compare(Capture(q, k, v, sm_scale=0.3), contenders.peers())["results"]
+    assert results["SageAttention"]["error"] < 1e-5 and results["comfy-kitchen"]["error"] < 1e-5
+    assert torch.equal(k, before)
 
 
 def test_our_alias_is_not_taken_for_sageattention(install):
