@@ -117,6 +117,12 @@ class Profile:
 
 def as_profile(profile: Profile | str | os.PathLike[str]) -> Profile:
     if isinstance(profile, Profile):
+        for layer, choice in profile.layers.items():
+            if choice not in _CHOICES.values():
+                raise ProfileError(
+                    f"layer {layer!r} has {choice!r}; in Python a choice is None for exact"
+                    " attention, or one of sageattn256.recipe.PRECISIONS"
+                )
         return profile
     if isinstance(profile, str | os.PathLike):
         return Profile.load(profile)

@@ -112,6 +112,12 @@ def test_other_bytes_and_types_are_refused(path):
         as_profile({})
 
 
+@pytest.mark.parametrize("choice", ["exact", Precision(accum="fp16")])
+def test_a_bad_edit_in_python_is_refused_before_the_model_runs(choice):
+    with pytest.raises(ProfileError, match=f"layer '{A}' has .*None for exact"):
+        as_profile(Profile({A: choice}))
+
+
 @pytest.fixture
 def tuned(path):
     model, _ = tiny("AuraFlow")
