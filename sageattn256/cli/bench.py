@@ -18,7 +18,7 @@ from ..bench.settings import Settings
 from ..bench.shapes import Shape
 from ..bench.suites import EVERY_FLAG, SUITES
 from ..bench.timing import describe
-from .options import CommandError, add_device_argument, output_file, output_of_type
+from .options import CommandError, add_device_argument, output_file, picture_file
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,10 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write every figure")
     parser.add_argument(
-        "--plot",
-        type=output_of_type(".png", ".svg", ".pdf"),
-        metavar="FILE",
-        help="draw the results as PNG, SVG or PDF",
+        "--plot", type=picture_file, metavar="FILE", help="draw the results as PNG, SVG or PDF"
     )
 
 

@@ -38,6 +38,9 @@ def output_of_type(*suffixes: str) -> Callable[[str], Path]:
     return check
 
 
+picture_file = output_of_type(".png", ".svg", ".pdf")
+
+
 def device(text: str) -> torch.device:
     kind, colon, index = text.partition(":")
     if text == "cpu":

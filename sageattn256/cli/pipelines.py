@@ -44,16 +44,27 @@ def load_pipeline(model: str, args: argparse.Namespace) -> Any:
         pipe = DiffusionPipeline.from_pretrained(model, torch_dtype=getattr(torch, args.dtype))
     except (OSError, ValueError) as error:
         raise CommandError(f"cannot load a diffusers pipeline from {model!r}: {error}") from error
-    return pipe.to(args.device)
+    try:
+        return pipe.to(args.device)
+    except torch.OutOfMemoryError as error:
+        cure = "--dtype bfloat16" if args.dtype == "float32" else "offloading it, from Python"
+        raise CommandError(
+            f"{model!r} does not fit {args.device} in {args.dtype}: try {cure}"
+        ) from error
 
 
-def generate(pipe: Any, args: argparse.Namespace, seed: int | None = None) -> torch.Tensor:
+def generate(pipe: Any, args: argparse.Namespace) -> torch.Tensor:
     """Run the pipeline: its images or frames as float32 [count, height, width, channels] in 0..1.
 
     The noise is drawn on the CPU, so that a seed means the same on every device.
     """
-    generator = torch.Generator().manual_seed(args.seed if seed is None else seed)
-    output = pipe(**_call_arguments(pipe, args), generator=generator, output_type="np")
+    generator = torch.Generator().manual_seed(args.seed)
+    arguments = _call_arguments(pipe, args) | {"generator": generator, "output_type": "np"}
+    try:
+        inspect.signature(pipe.__call__).bind(**arguments)
+    except TypeError as error:
+        raise CommandError(f"{type(pipe).__name__} runs only from Python: {error}") from None
+    output = pipe(**arguments)
     return torch.as_tensor(output[0], dtype=torch.float32).flatten(end_dim=-4)
 
 
@@ -79,4 +90,8 @@ def _call_arguments(pipe: Any, args: argparse.Namespace) -> dict[str, Any]:
         if name is None:
             raise CommandError(f"{type(pipe).__name__} takes no --{flag}, but got {value!r}")
         arguments[name] = value
+    # Ideogram 4 wants a guidance weight for each step. Stretch its own schedule, keeping the ends.
+    if schedule := getattr(parameters.get("guidance_schedule"), "default", None):
+        places = torch.linspace(0, len(schedule) - 1, arguments["num_inference_steps"])
+        arguments["guidance_schedule"] = [schedule[round(place)] for place in places.tolist()]
     return arguments

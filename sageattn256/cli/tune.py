@@ -1,12 +1,13 @@
 """`tune`: measure a model's generation, and write its profile and a picture of its errors."""
 
 import argparse
+import importlib
 import math
 from pathlib import Path
 
 from .. import backends
 from ..tuning.tuner import DEFAULT_MAX_ERROR, tune
-from .options import CommandError, output_file
+from .options import CommandError, output_file, picture_file
 from .pipelines import add_model_arguments, generate, load_pipeline
 
 
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the profile to write (default: %(default)s)",
     )
     parser.add_argument(
-        "--picture", type=output_file, help="the picture to write (default: the profile's, as .png)"
+        "--picture", type=picture_file, help="PNG, SVG or PDF (default: the profile's, as .png)"
     )
     parser.add_argument(
         "--capture", type=output_file, help="also save the worst call's Q, K and V, as safetensors"
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     picture = args.picture or args.out.with_suffix(".png")
     _check_outputs([path for path in (args.out, picture, args.capture) if path], args.force)
-    _check_picture_format(picture)
+    importlib.import_module("matplotlib")  # if it is missing, say so before the long work
     try:
         backends.select(args.device, args.backend)
     except ValueError as error:
@@ -93,11 +94,3 @@ def _check_outputs(paths: list[Path], force: bool) -> None:
             raise CommandError(f"{path} is a folder, not a file")
         if path.exists() and not force:  # a profile may hold edits
             raise CommandError(f"{path} exists: choose another name, or replace it with --force")
-
-
-def _check_picture_format(path: Path) -> None:
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    formats = FigureCanvasBase.get_supported_filetypes()
-    if path.suffix[1:].lower() not in formats:
-        raise CommandError(f"the picture {path} must end in one of: {', '.join(formats)}")

@@ -2,14 +2,23 @@ import re
 import sys
 from argparse import Namespace
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import (
+    DDPMPipeline,
+    DDPMScheduler,
+    FlowMatchEulerDiscreteScheduler,
+    Ideogram4Pipeline,
+    UNet2DModel,
+)
 from PIL import Image
+from tiny_models import tiny
 
 from sageattn256.cli.demo import psnr
-from sageattn256.cli.pipelines import DEFAULT_PROMPT, generate
+from sageattn256.cli.options import CommandError
+from sageattn256.cli.pipelines import DEFAULT_PROMPT, _call_arguments, generate
 
 
 def save_unet(folder, attention=True):
@@ -82,8 +91,36 @@ def test_flags_reach_a_video_pipeline_under_its_own_names():
     class Pipeline:
         __call__ = staticmethod(pipe)
 
-    args = Namespace(prompt=None, steps=None, images=2, height=None, width=None, seed=0)
-    assert generate(Pipeline(), args, seed=7).shape == (10, 4, 6, 3)
+    args = Namespace(prompt=None, steps=None, images=2, height=None, width=None, seed=7)
+    assert generate(Pipeline(), args).shape == (10, 4, 6, 3)
+
+
+def test_ideogram_takes_any_number_of_steps(monkeypatch):
+    model, inputs = tiny("Ideogram 4", side=4)
+    pipe = Ideogram4Pipeline(FlowMatchEulerDiscreteScheduler(), None, None, None, model, model)
+    encoded = ("encoder_hidden_states", "position_ids", "segment_ids", "indicator")
+    monkeypatch.setattr(pipe, "encode_prompt", lambda *_, **__: [inputs[name] for name in encoded])
+    args = Namespace(prompt=None, steps=3, images=None, height=64, width=64)
+    arguments = _call_arguments(pipe, args)
+    assert arguments["guidance_schedule"] == [7, 7, 3]
+    assert pipe(**arguments, max_sequence_length=16, output_type="latent").images.isfinite().all()
+
+
+def test_a_pipeline_that_needs_more_than_the_flags_gets_a_message():
+    class Inpainting:
+        def __call__(self, mask_image, generator, output_type):
+            pytest.fail("called")
+
+    args = Namespace(prompt=None, steps=None, images=None, height=None, width=None, seed=0)
+    with pytest.raises(CommandError, match=r"Inpainting runs only from Python.*'mask_image'"):
+        generate(Inpainting(), args)
+
+
+def test_a_model_too_large_for_the_device_gets_a_message(command, monkeypatch):
+    save_unet("model")
+    monkeypatch.setattr(DDPMPipeline, "to", Mock(side_effect=torch.OutOfMemoryError))
+    status, _, err = command("demo --model model --device cpu")
+    assert status == 1 and "does not fit cpu in float32: try --dtype bfloat16" in err
 
 
 def test_psnr_of_a_known_error():

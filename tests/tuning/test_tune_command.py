@@ -46,7 +46,6 @@ def test_it_writes_a_table_a_profile_a_picture_and_a_capture(model, tmp_path, ca
         ("--out edited.json", "edited.json exists"),
         ("--out a.png", "different names"),
         ("--capture edited.json --out edited.json --force", "different names"),
-        ("--picture errors.txt", "errors.txt must end in"),
         ("--backend hopper", "needs an NVIDIA GPU"),
         ("--backend fast", "'fast'"),
         ("--prompt cat", "takes no --prompt"),
@@ -59,7 +58,9 @@ def test_mistakes_are_messages_and_write_nothing(model, tmp_path, capsys, flags,
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"edited.json": "mine"}
 
 
-@pytest.mark.parametrize("flags", ["--max-error 2", "--max-error 1,5%", "--out missing/a.json"])
+@pytest.mark.parametrize(
+    "flags", ["--max-error 2", "--max-error 1,5%", "--out missing/a.json", "--picture errors.pgf"]
+)
 def test_bad_values_are_shown(model, capsys, flags):
     with pytest.raises(SystemExit):
         main(["tune", model, *flags.split()])
