@@ -15,7 +15,7 @@ from .arguments import MAX_HEAD_DIM, unsupported
 from .attention import sageattn
 from .errors import UnsupportedError
 from .recipe import Precision, check_options
-from .stats import Stats, Tally, count_traced_exact
+from .stats import Repeat, Stats, count_traced_exact
 from .tracing import trace_time
 
 SLOWER = "torch is faster at this size"
@@ -76,14 +76,14 @@ class Router:
         keep_exact: str | None = None,
         always: bool = False,
         return_lse: bool = False,
-        on_slower: Callable[[Tally], None] | None = None,
+        on_slower: Callable[[Repeat], None] | None = None,
     ) -> Any:
         """The quantized result, or None when the caller must run exact attention.
 
         `precision` and `always` override the router's own, and `keep_exact` is the caller's reason
         not to quantize. With `return_lse` the result is a pair, as from `sageattn`.
-        Where device, shapes, mask and `is_causal` alone leave the call to torch, `on_slower` gets
-        its tally, so that the caller can count repeats of it without asking again.
+        Where device and shapes alone leave the call to torch, `on_slower` gets them with its tally,
+        so that the caller can count repeats of it without asking again.
         """
         if query.is_nested or key.is_nested or query.ndim < 2 or key.ndim < 2:
             return self._refuse("nested or 1-D tensors", layer, (), 0)
@@ -108,8 +108,10 @@ class Router:
                 ):
                     slower = SLOWER
             if slower is not None and reason is None and not self.strict:
-                if on_slower is not None:
-                    on_slower(self.stats._tally((layer, shape, keys, False, slower)))
+                by_shapes = attn_mask is None and not is_causal
+                if not is_dynamo_compiling() and by_shapes and on_slower is not None:
+                    tally = self.stats._tally((layer, shape, keys, False, slower))
+                    on_slower((_interned((shape, key.shape, query.device)), tally))
                 return self._leave(slower, layer, shape, keys)
 
         reason = reason or sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal)
@@ -196,6 +198,12 @@ class _LogOnly(Router):
     ) -> Any:
         if is_dynamo_compiling() or reason not in self.stats._logged:
             super()._leave(reason, layer, (), 0, level)
+
+
+@functools.lru_cache
+def _interned(call: Any) -> Any:
+    """One object for all the layers that make this call, so that it stays in the CPU's cache."""
+    return call
 
 
 @trace_time

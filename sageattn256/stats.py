@@ -22,6 +22,8 @@ _Key = tuple[str, tuple[int, ...], int, bool, str]
 
 # `next(tally)` counts a call. It runs down from sys.maxsize in one step of C, so it needs no lock.
 Tally = Iterator[None]
+# A call, as the shapes of Q and K and their device, with its tally. One value, for threads' sake.
+Repeat = tuple[tuple[torch.Size, torch.Size, torch.device], Tally]
 
 # A compiled graph can hold only constants, so it finds its Stats by a token.
 _by_token: "weakref.WeakValueDictionary[str, Stats]" = weakref.WeakValueDictionary()

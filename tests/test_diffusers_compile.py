@@ -112,6 +112,18 @@ def test_a_compiled_call_left_to_torch_counts_once(compiler):
     assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: 1})
 
 
+def test_eager_repeats_neither_enter_a_graph_nor_compile_it_anew(compiler, monkeypatch):
+    monkeypatch.setattr(router, "_find_target", lambda *_: (((9, 0), "hopper"), "", None))
+    model, x = torch.nn.Sequential(Block()), torch.randn(1, 2, 20, 32)
+    exact = model(x)
+    with patch_diffusers(model) as patch:
+        compiled = torch.compile(model, fullgraph=True, backend=compiler)
+        for _ in range(3):
+            assert torch.equal(compiled(x), exact)
+            assert torch.equal(model(x), exact)
+    assert (patch.stats.exact, compiler.frame_count) == ({router.SLOWER: 3 + 1}, 1)
+
+
 @pytest.mark.parametrize("where", ["in the layer", "between layers"])
 def test_a_graph_break_loses_no_call(where, compiler):
     pause = torch.compiler.disable(lambda: None)

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import inspect
 import pickle
@@ -215,6 +216,58 @@ class TestRepeatedCalls:
             for x in (X, X, X.to("meta")):
                 model(x, x, x)
         assert patch.stats.exact == {router.NO_GPU: 2, "no kernels": 1}
+
+    @pytest.fixture
+    def small(self, monkeypatch):
+        """Calls are judged as on a GPU, where torch is faster at these sizes."""
+        monkeypatch.setattr(router, "_find_target", lambda *_: (((9, 0), "hopper"), "", None))
+
+    @pytest.mark.parametrize(
+        "options", [{"scale": 0.5}, {"dropout_p": 1.0}, {"is_causal": True}, {"enable_gqa": True}]
+    )
+    def test_torch_gets_the_optional_arguments_of_a_repeat(self, small, options):
+        model, query = self.Attention(), X.repeat(1, 2, 1, 1) if "enable_gqa" in options else X
+        with patch_diffusers(model) as patch:
+            model(query, X, X, enable_gqa=query is not X)
+            assert torch.equal(model(query, X, X, **options), TORCHS(query, X, X, **options))
+        assert patch.stats.exact == {router.SLOWER: 2}
+
+    @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": X[0, 0, :, :20]}])
+    def test_a_call_that_its_mask_made_slower_decides_nothing(self, small, monkeypatch, options):
+        monkeypatch.setattr(router, "faster_than_torch", lambda *call: not any(call[-2:]))
+        model = self.Attention()
+        with patch_diffusers(model) as patch:
+            model(X, X, X, **options)
+            model(X, X, X)
+        assert (patch.stats.quantized, patch.stats.exact) == (1, {router.SLOWER: 1})
+
+    @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
+    def test_a_nested_tensor_is_no_repeat(self, small, monkeypatch, layout):
+        monkeypatch.setattr(F, "scaled_dot_product_attention", lambda query, *_, **__: query)
+        rows = [X[0].transpose(0, 1), X[0].transpose(0, 1)[:9]]
+        model, nested = self.Attention(), torch.nested.nested_tensor(rows, layout=layout)
+        with patch_diffusers(model) as patch:
+            for x in (X, nested.transpose(1, 2)):
+                assert model(x, x, x) is x
+        assert patch.stats.exact == {router.SLOWER: 1, "nested or 1-D tensors": 1}
+
+    def test_each_layer_counts_the_calls_it_made_and_asks_only_once(self, small, monkeypatch):
+        class Model(torch.nn.ModuleList):
+            def forward(self, layers):
+                for index in layers:
+                    with contextlib.suppress(TypeError):
+                        self[index](X, X, X)
+                        self[index]()
+                F.scaled_dot_product_attention(X, X, X)
+
+        asked = []
+        monkeypatch.setattr(router, "faster_than_torch", lambda *call: asked.append(call))
+        model = Model([self.Attention(), self.Attention()])
+        with patch_diffusers(model) as patch:
+            for layers in ([0, 1], [1], [1, 1, 0], [], [1]):
+                model(layers)
+        counts = {key[0]: calls for key, calls in patch.stats._snapshot()}
+        assert (counts, len(asked)) == ({"model.0": 2, "model.1": 5, "model": 5}, 3)
 
     def test_none_is_lost_between_threads(self):
         model = self.Attention()

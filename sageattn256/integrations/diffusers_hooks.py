@@ -1,5 +1,6 @@
 """Finds a pipeline's denoisers and their attention layers, and intercepts their attention calls."""
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -38,7 +39,16 @@ def denoisers(pipe: Any) -> dict[str, nn.Module]:
 
 def intercept(pipe: Any, handler: Handler) -> "Interception":
     """Send the denoisers' attention calls to `handler`; where it returns None, torch's runs."""
-    return Interception(pipe, lambda layer: functools.partial(handler, layer))
+    return Interception(pipe, lambda layer: _Handled(handler, layer))
+
+
+class _Handled(scope.Attend):
+    def __init__(self, handler: Handler, layer: str) -> None:
+        self.handler = handler
+        self.layer = layer
+
+    def __call__(self, *args: Any) -> Tensor | None:
+        return self.handler(self.layer, *args)
 
 
 class Interception:
@@ -62,6 +72,17 @@ class Interception:
             module, attend = self._added.pop()
             _Site.of(module).remove(attend)
 
+    @contextlib.contextmanager
+    def _lifted(self) -> Iterator[None]:
+        """The models as without this interception, for timing one model both ways."""
+        for module, attend in self._added:
+            _Site.of(module).remove(attend)
+        try:
+            yield
+        finally:
+            for module, attend in self._added:
+                _Site.of(module).add(attend)
+
     def __enter__(self: _Self) -> _Self:
         return self
 
@@ -69,7 +90,7 @@ class Interception:
         self.undo()
 
 
-class _Site:
+class _Site(scope.Forward):
     """A wrapper of one module's `forward`, and the interceptions that want its calls.
 
     torch's forward hooks would cost several microseconds more a call, miss KeyboardInterrupt, and
@@ -77,18 +98,11 @@ class _Site:
     """
 
     def __init__(self, module: nn.Module, custom: Callable[..., Any] | None) -> None:
-        self.module = module
-        self.custom = custom  # a `forward` that someone had set on the instance
-        self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
-
-        # A copy of the method can carry this module's signature, and costs no further call.
-        call = types.FunctionType(_Site.call.__code__, globals())
-        vars(call)["__wrapped__"] = self.unbound  # pipelines read its signature
+        super().__init__(module, custom)
         # torch.compile tells methods apart by their code, so repeated blocks share one graph. It
         # would compile anew for each partial or callable object.
-        self.wrapper = types.MethodType(call, self)
+        self.wrapper = types.MethodType(_call_like(self.unbound), self)
         self.attends: list[scope.Attend] = []
-        self.attend: scope.Attend | None = None
 
     @classmethod
     def of(cls, module: nn.Module) -> "_Site":
@@ -121,17 +135,17 @@ class _Site:
         if vars(module).get("forward") == _plain_forward(module):
             del module.forward
 
-    def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        attend, forward = self.attend, self.custom
-        if forward is None:
-            forward, args = self.unbound, (self.module, *args)
-        if attend is None:
-            return forward(*args, **kwargs)
-        return scope.run(attend, forward, args, kwargs)
-
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a patched model is not patched: nobody could undo it."""
         return vars(self) | {"attends": [], "attend": None}
+
+
+@functools.lru_cache
+def _call_like(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `Forward.call` with the signature of `forward`, which pipelines read."""
+    call = types.FunctionType(scope.Forward.call.__code__, vars(scope))
+    vars(call)["__wrapped__"] = forward
+    return call
 
 
 def _plain_forward(module: nn.Module) -> Callable[..., Any]:

@@ -1,22 +1,20 @@
 """One attention layer's way to the router."""
 
-from functools import partial
 from typing import Any
 
-from torch import Size, Tensor, device
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..profile import Profile
 from ..router import Router
-from ..stats import Tally, layer_family
+from ..stats import Repeat, layer_family
+from .diffusers_scope import Attend
 
 CHOSEN_EXACT = "the profile's choice"
 NOT_TUNED = "not in the profile"
 
-_Call = tuple[Size, Size, device]  # of Q, of K, and where they are
 
-
-class Layer:
+class Layer(Attend):
     """Routes calls under the layer's name, at the precision that a profile gives it."""
 
     def __init__(self, name: str, router: Router, profile: Profile | None) -> None:
@@ -27,8 +25,6 @@ class Layer:
         self.keep_exact = None
         if profile is not None and self.precision is None:
             self.keep_exact = CHOSEN_EXACT if name in profile.layers else NOT_TUNED
-        # The last call at which torch was faster, and its tally. One value, for threads' sake.
-        self.slower: tuple[_Call, Tally] | None = None
 
     def __call__(
         self,
@@ -43,17 +39,6 @@ class Layer:
         always: bool = False,
         return_lse: bool = False,
     ) -> Any:
-        compiling, on_slower = is_dynamo_compiling(), None
-        # A layer makes the same call at every step. With the caches cold from the layers between,
-        # asking the router again would slow a UNet that is bound by the host by a few percent.
-        if attn_mask is None and not (
-            compiling or always or is_causal or query.is_nested or key.is_nested
-        ):
-            call, slower = (query.shape, key.shape, query.device), self.slower
-            if slower is not None and slower[0] == call:
-                next(slower[1])
-                return None
-            on_slower = partial(self._remember, call)
         return self.router.attend(
             query,
             key,
@@ -64,13 +49,13 @@ class Layer:
             scale,
             enable_gqa,
             # A graph that held the layer's own name could not serve the blocks that repeat it.
-            layer=self.family if compiling else self.name,
+            layer=self.family if is_dynamo_compiling() else self.name,
             precision=self.precision,
             keep_exact=self.keep_exact,
             always=always,
             return_lse=return_lse,
-            on_slower=on_slower,
+            on_slower=self._remember,
         )
 
-    def _remember(self, call: _Call, tally: Tally) -> None:
-        self.slower = call, tally
+    def _remember(self, repeat: Repeat) -> None:
+        self.repeat = repeat

@@ -57,7 +57,7 @@ def _parallel_attention(*args: Any, forward_op: Callable[..., Any], **kwargs: An
         layer(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), *args[3:8])
     else:
         forward_op = _quantized_op(layer, forward_op)
-    return scope.run(scope.decline, _original, args, {"forward_op": forward_op, **kwargs})
+    return scope.run(scope.DECLINE, _original, args, {"forward_op": forward_op, **kwargs})
 
 
 def _quantized_op(layer: Layer, exact_op: Callable[..., Any]) -> Callable[..., Any]:

@@ -3,6 +3,10 @@
 A stand-in takes the place of `F.scaled_dot_product_attention` while any thread is in such a call.
 A TorchFunctionMode would tax every other operator, and torch.compile cannot trace
 `Tensor.unflatten` within one.
+
+A UNet is bound by the host, and between two of its layers the CPU's caches go cold, so each Python
+frame here costs a microsecond or two. A call that a layer has left to torch before passes through
+only `Forward.call` and `_stand_in`.
 """
 
 import threading
@@ -10,11 +14,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-# Takes all eight of torch's arguments by position. Returning None leaves the call to torch.
-Attend = Callable[..., Tensor | None]
+from ..stats import Repeat
+
+
+class Attend:
+    """Is called with all eight of torch's arguments by position. None leaves the call to torch."""
+
+    # A call to count and leave to torch without asking, when it has no optional argument.
+    repeat: Repeat | None = None
+
+    def __call__(self, *args: Any) -> Tensor | None:
+        return None
 
 
 class _State:
@@ -40,11 +53,37 @@ class _Trace(_State):
         self.displaced: Callable[..., Tensor] | None = None
 
 
+DECLINE = Attend()
+
 _thread = _Thread()
 _trace = _Trace()
 _lock = threading.Lock()
 _scopes = 0  # outermost scopes that are open, over all threads
 _displaced: Callable[..., Tensor] = F.scaled_dot_product_attention
+
+
+class Forward:
+    """A module's `forward`, with its attention calls going to `attend` while that is set."""
+
+    def __init__(self, module: nn.Module, custom: Callable[..., Any] | None) -> None:
+        self.module = module
+        self.custom = custom  # a `forward` that someone had set on the instance
+        self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
+        self.attend: Attend | None = None
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        attend, forward = self.attend, self.custom
+        if forward is None:
+            forward, args = self.unbound, (self.module,) + args  # noqa: RUF005 (`*` builds a list)
+        if attend is None:
+            return forward(*args, **kwargs)
+        if is_dynamo_compiling() or (outer := (state := _thread.state).attend) is None:
+            return run(attend, forward, args, kwargs)
+        try:  # within the denoiser's own scope, the stand-in is already in place
+            state.attend = attend
+            return forward(*args, **kwargs)
+        finally:
+            state.attend = outer
 
 
 def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -81,10 +120,6 @@ def current() -> Attend | None:
     return _thread.state.attend if _trace.attend is None else _trace.attend
 
 
-def decline(*_: object) -> None:
-    """Leaves every call to torch."""
-
-
 def _open() -> None:
     global _scopes, _displaced
     with _lock:
@@ -111,11 +146,25 @@ def _stand_in(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    state = _trace if is_dynamo_compiling() else _thread.state
-    if (attend := current() if state is _trace else state.attend) is not None:
+    if is_dynamo_compiling():
+        state: _State = _trace
+        attend = current()
+    else:
+        state = _thread.state
+        attend = state.attend
+        plain = attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa)
+        if plain and attend is not None and (repeat := attend.repeat) is not None:
+            try:
+                same = repeat[0] == (query.shape, key.shape, query.device)
+            except RuntimeError:  # a nested tensor has no shape
+                same = False
+            if same:
+                next(repeat[1])
+                return _displaced(query, key, value)
+    if attend is not None:
         outer = state.attend
         try:
-            state.attend = decline  # the handler may call torch's attention itself
+            state.attend = DECLINE  # the handler may call torch's attention itself
             out = attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
         finally:
             state.attend = outer
