@@ -1,5 +1,6 @@
 import contextlib
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -97,6 +98,35 @@ def test_the_benchmark_keeps_its_other_rows_when_a_model_fails():
     assert "missing failed: AttributeError" in text
     assert all(name in text for name in TINY)
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_the_benchmark_resolves_one_percent_on_a_host_that_drifts_and_stalls():
+    order = []
+
+    def side(cost):
+        def run():
+            order.append(cost)
+            stall = 30 * (len(order) % 7 == 0)
+            return cost * (80 + 20 * (len(order) // 9 % 2)) + stall
+
+        return run
+
+    row = models.compare(side(1), side(1.01), 50)
+    assert order[:4] == [1.01, 1, 1, 1.01]
+    assert [row["speedup"], *row["speedup_range"]] == pytest.approx([1 / 1.01] * 3)
+
+
+def test_the_benchmarks_torch_side_runs_without_the_patch():
+    seen = []
+
+    def inputs(model, side, text):
+        layer = model.transformer_blocks[0].attn
+        layer.register_forward_pre_hook(lambda *_: seen.append("forward" in vars(layer)))
+        return TINY["Flux"].inputs(model, side, text)
+
+    family = replace(TINY["Flux"], inputs=inputs)
+    models.measure(torch.device("cpu"), [models.Step("Flux", family, 4, 8, 2)])
+    assert seen == [False, True, True, False, False, True]
 
 
 def test_the_benchmark_refuses_full_size_models_on_a_cpu():

@@ -4,11 +4,11 @@ Weights are random, so nothing is downloaded. They cost the same time as trained
 difference between the outputs says little about a trained model's pictures.
 """
 
-import copy
 import gc
-import itertools
 import math
-from collections.abc import Iterable
+import statistics
+import time
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ..accuracy import relative_error
 from ..integrations.diffusers import patch_diffusers
 from .families import FAMILIES, Family, Inputs
 from .table import render
-from .timing import interleaved
+from .timing import describe, synchronize
 
 
 class Step(NamedTuple):
@@ -26,17 +26,17 @@ class Step(NamedTuple):
     family: Family
     side: int
     text: int
-    rounds: int  # few for steps of seconds, many for those that jitter with the host
+    pairs: int  # few for steps of seconds, many for those that jitter with the host
 
 
 STEPS = (
-    Step("AuraFlow 1024 px", FAMILIES["AuraFlow"], 64, 256, 5),
-    Step("AuraFlow 1536 px", FAMILIES["AuraFlow"], 96, 256, 3),
+    Step("AuraFlow 1024 px", FAMILIES["AuraFlow"], 64, 256, 6),
+    Step("AuraFlow 1536 px", FAMILIES["AuraFlow"], 96, 256, 4),
     Step("Ideogram 4 2048 px", FAMILIES["Ideogram 4"], 128, 2048, 2),
-    Step("Flux 1024 px", FAMILIES["Flux"], 64, 512, 5),
-    Step("Qwen-Image 1024 px", FAMILIES["Qwen-Image"], 64, 128, 5),
-    Step("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 21),
-    Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 31),
+    Step("Flux 1024 px", FAMILIES["Flux"], 64, 512, 6),
+    Step("Qwen-Image 1024 px", FAMILIES["Qwen-Image"], 64, 128, 6),
+    Step("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 50),
+    Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
     Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 2),
 )
 
@@ -51,20 +51,22 @@ def measure(device: torch.device, steps: Iterable[Step] | None = None) -> list[d
         try:
             rows.append({"model": step.name, **_measure(step, device)})
         except Exception as error:
-            rows.append({"model": step.name, "error": f"{type(error).__name__}: {error}"})
+            rows.append({"model": step.name, "error": describe(error)})
         gc.collect()
         torch.cuda.empty_cache()
     return rows
 
 
 def report(rows: list[dict[str, Any]]) -> str:
-    headers = ("model", "torch ms", "patched ms", "speed-up", "quantized", "exact", "difference")
+    times = ("torch ms", "patched ms", "speed-up", "range")
+    headers = ("model", *times, "quantized", "exact", "difference")
     table = [
         (
             row["model"],
             f"{row['torch_ms']:.1f}",
             f"{row['patched_ms']:.1f}",
-            f"{row['torch_ms'] / row['patched_ms']:.3f}x",
+            f"{row['speedup']:.3f}x",
+            "{:.3f}-{:.3f}".format(*row["speedup_range"]),
             row["quantized"],
             sum(row["exact"].values()),
             f"{row['difference']:.2%}",
@@ -87,31 +89,52 @@ def build(family: Family, device: torch.device) -> nn.Module:
         torch.set_default_dtype(default)
 
 
+def compare(exact: Callable[[], float], patched: Callable[[], float], pairs: int) -> dict[str, Any]:
+    """Run two functions that return their milliseconds in pairs, each going first in every other.
+
+    A host's speed drifts by more than the patch costs, but hardly within a pair. So the speed-up is
+    the median of the pairs' ratios. Its range is a confidence interval of about 95% for that
+    median, and with few pairs the least and the greatest ratio.
+    """
+    times = [
+        (exact(), patched()) if turn % 2 else (patched(), exact())[::-1] for turn in range(pairs)
+    ]
+    ratios = sorted(before / after for before, after in times)
+    outside = max(int(pairs / 2 - math.sqrt(pairs)), 0)
+    return {
+        "torch_ms": statistics.median(before for before, _ in times),
+        "patched_ms": statistics.median(after for _, after in times),
+        "speedup": statistics.median(ratios),
+        "speedup_range": [ratios[outside], ratios[-1 - outside]],
+    }
+
+
 @torch.no_grad()
 def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
+    # One model for both sides: Python runs a copy of a tree of modules at another speed.
     model = build(step.family, device)
     inputs: Inputs = step.family.inputs(model, step.side, step.text)
-    # Two trees of modules over the same weights, so that patching is not what gets timed. Both are
-    # copies, since Python runs a copied tree a little slower than the original.
-    weights = {id(x): x for x in itertools.chain(model.parameters(), model.buffers())}
-    plain, patched = (copy.deepcopy(model, dict(weights)) for _ in range(2))
-    outputs: dict[str, list[Tensor]] = {"torch": [], "patched": []}
-    calls = {
-        "torch": lambda: outputs["torch"].append(plain(**inputs, return_dict=False)[0]),
-        "patched": lambda: outputs["patched"].append(patched(**inputs, return_dict=False)[0]),
-    }
-    with patch_diffusers(patched) as patch:
-        times = interleaved(calls, device, step.rounds)
-    difference = relative_error(outputs["patched"][-1], outputs["torch"][-1])
+    outputs: dict[str, Tensor] = {}
+
+    def timed(side: str) -> float:
+        synchronize(device)
+        start = time.perf_counter()
+        outputs[side] = model(**inputs, return_dict=False)[0]
+        synchronize(device)
+        return 1e3 * (time.perf_counter() - start)
+
+    def exact() -> float:
+        with patch._lifted():
+            return timed("torch")
+
+    with patch_diffusers(model) as patch:
+        exact()  # each side's first step loads its kernels
+        timed("patched")
+        counts = {"quantized": patch.stats.quantized, "exact": patch.stats.exact}
+        times = compare(exact, lambda: timed("patched"), step.pairs)
+    difference = relative_error(outputs["patched"], outputs["torch"])
     if not math.isfinite(difference):
-        finite = {name: bool(runs[-1].isfinite().all()) for name, runs in outputs.items()}
+        finite = {side: bool(out.isfinite().all()) for side, out in outputs.items()}
         raise ArithmeticError(f"the outputs cannot be compared; finite: {finite}, ms: {times}")
-    runs = len(outputs["patched"])
-    return {
-        "torch_ms": times["torch"],
-        "patched_ms": times["patched"],
-        "quantized": patch.stats.quantized // runs,
-        "exact": {reason: count // runs for reason, count in patch.stats.exact.items()},
-        "difference": difference,
-    }
+    return {**times, **counts, "difference": difference}
