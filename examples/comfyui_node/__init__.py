@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 import folder_paths
@@ -18,7 +19,8 @@ except ModuleNotFoundError as error:
 FOLDER = "sageattn256"
 NONE, AUTO = "none", "auto"
 
-os.makedirs(os.path.join(folder_paths.models_dir, FOLDER), exist_ok=True)
+with suppress(OSError):  # a container's models are often read-only, and profiles are optional
+    os.makedirs(os.path.join(folder_paths.models_dir, FOLDER), exist_ok=True)
 folder_paths.add_model_folder_path(FOLDER, os.path.join(folder_paths.models_dir, FOLDER))
 
 
@@ -80,7 +82,7 @@ class SageAttn256:
                     {
                         "default": "",
                         "tooltip": "Only for a profile of several models: which one this is,"
-                        " such as transformer_2.",
+                        " such as transformer or unconditional_transformer.",
                     },
                 ),
             },
