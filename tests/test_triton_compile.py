@@ -9,7 +9,9 @@ pytest.importorskip("triton")
 
 from triton_compiler import build, resources, steps
 
+from sageattn256 import SetupError, arguments
 from sageattn256.architectures import ARCHITECTURES, KIB
+from sageattn256.backends import triton as backend
 from sageattn256.recipe import Precision
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
@@ -31,6 +33,18 @@ def test_attention_fits_each_mma_architecture(capability, precision):
     assert "warpsPerCTA = [4, 1], instrShape" in kernel.asm["ttgir"]  # a warp has whole rows
     half_sums = ".row.col.f16." in kernel.asm["ptx"]
     assert half_sums == (precision.accum != "fp32")
+
+
+def test_what_triton_3_4_cannot_compile_gets_a_message(monkeypatch):
+    x = torch.empty(1, 1, 8, 64)
+    problem = arguments.describe(x, x, x, None, "HND", False, None, None, True)
+    monkeypatch.setattr(backend, "_INTERPRETED_AS", (8, 9))
+    monkeypatch.setattr("triton.__version__", "3.4.0")
+    backend.prepare(problem, Precision("int8", "fp8", "fp32"))
+    with pytest.raises(SetupError, match=r"3\.4\.0 cannot compile int8/fp8/fp16 .*Triton 3\.5"):
+        backend.prepare(problem, Precision("int8", "fp8", "fp16"))
+    monkeypatch.setattr("triton.__version__", "3.10.0+git1234")
+    backend.prepare(problem, Precision("int8", "fp8", "fp16"))
 
 
 def test_hopper_overlaps_its_loads_and_sums_in_fp16_without_spills():

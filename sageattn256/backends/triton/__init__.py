@@ -1,7 +1,10 @@
 """The reference's steps, under the same names, in Triton. `plan.py` launches them in order."""
 
 import torch
+import triton
+from torch.torch_version import TorchVersion
 
+from ...errors import SetupError
 from ...problem import Launch, Problem
 from ...recipe import Precision, padded_head_dim
 from .plan import Plan
@@ -13,5 +16,11 @@ _INTERPRETED_AS = (9, 0)
 def prepare(problem: Problem, precision: Precision) -> Launch:
     on_gpu = problem.device.type == "cuda"
     capability = torch.cuda.get_device_capability(problem.device) if on_gpu else _INTERPRETED_AS
+    half_sums_of_fp8 = precision.pv == "fp8" and precision.accum != "fp32"
+    if capability == (8, 9) and half_sums_of_fp8 and TorchVersion(triton.__version__) < "3.5":
+        raise SetupError(
+            f"Triton {triton.__version__} cannot compile {precision} for this GPU."
+            " Upgrade to torch 2.9 or later, which brings Triton 3.5, or use backend 'mma'"
+        )
     width, masked = padded_head_dim(problem.head_dim), problem.mask is not None
     return Plan(problem, precision, choose_tiles(capability, width, precision, masked))
