@@ -59,7 +59,8 @@ def load(path: str | os.PathLike[str]) -> Capture:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "pt") as file:
+        # Python's own error names the path and the cause, for a folder or a forbidden file too.
+        with open(path, "rb"), safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"its metadata lacks format={FORMAT!r}")

@@ -203,7 +203,7 @@ def _parse(document: Any) -> Profile:
 
 
 def _parse_choice(layer: str, text: Any) -> Precision | None:
-    word = str(text).replace(" ", "").lower()
+    word = "".join(str(text).split()).lower()
     if word not in _CHOICES:
         raise ProfileError(
             f"layer {layer!r} has the precision {json.dumps(text)};"

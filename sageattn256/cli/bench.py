@@ -125,7 +125,9 @@ def _chosen_suites(args: argparse.Namespace) -> list[str]:
         for flag in EVERY_FLAG:
             if getattr(args, flag) and flag not in SUITES[name].flags:
                 raise CommandError(f"the {name} suite takes no --{flag}: run it on its own")
-        if on_cpu and "shape" in SUITES[name].flags and not (args.shape or args.replay):
+        if on_cpu and "shape" not in SUITES[name].flags:
+            raise CommandError(f"the {name} suite needs a GPU")
+        if on_cpu and not (args.shape or args.replay):
             raise CommandError(
                 f"the {name} suite's shapes are too large for a CPU."
                 " Give a small one, such as --shape 1,2,512,256"

@@ -73,10 +73,11 @@ class Measurer:
         backend, default = backends.select(call.query.device, self._backend)
         others = [p for p in backends.precisions(backend, call.query.device) if p != default]
         try:
-            errors = self._errors(call, [default, *others])
+            self._quantized(call, default)
         except UnsupportedError as error:
             layer.unsupported = error.reason
             return
+        errors = self._errors(call, [default, *others])
         # Layers of one kind share a timing, so that noise cannot give them different winners.
         if call.kind not in self._times:
             self._times[call.kind] = self._time(call, list(errors))
@@ -88,7 +89,7 @@ class Measurer:
     def _errors(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[Precision, float]:
         shape = sdpa.shape_4d(call.query.shape)
         rows = _sample(shape[2], CHECKED_ROWS, call.query.device)
-        entries = _sample(shape[0], ROWS_IN_BATCH // max(len(rows), 1), call.query.device)
+        entries = _sample(shape[0], ROWS_IN_BATCH // len(rows), call.query.device)
         outputs = {
             p: self._quantized(call, p).reshape(shape)[:, :, rows][entries] for p in precisions
         }

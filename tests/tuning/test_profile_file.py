@@ -46,7 +46,7 @@ def test_it_reads_as_editors_save_it(path, encoding, newline):
 
 
 def test_key_order_case_and_spaces_do_not_matter(path):
-    edited = TEXT.replace("int8/fp16/fp32", "INT8 / FP16 / fp32").replace("exact", " Exact")
+    edited = TEXT.replace("int8/fp16/fp32", "INT8 / FP16\xa0/ fp32").replace("exact", " Exact")
     path.write_text(json.dumps(json.loads(edited), sort_keys=True))
     assert Profile.load(path) == PROFILE
 

@@ -134,6 +134,12 @@ def test_layers_that_cannot_be_quantized_say_why(tmp_path):
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_nested_tensors_stay_exact():
+    rows = [torch.randn(tokens, 2, 16) for tokens in (5, 7)]
+    model, x = Attention(), torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    assert "nested" in str(quick(model, lambda: model(x, x, x)))
+
+
 def test_a_layer_that_the_second_run_skips_stays_exact():
     model, runs = Net(), iter(["ab", "a"])
     profile = quick(model, lambda: model(*((name, normal()) for name in next(runs))))
