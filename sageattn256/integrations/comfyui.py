@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -76,6 +76,7 @@ def patch_comfyui(
 class _Forward:
     """One forward pass. It travels in `transformer_options`, so threads do not share it."""
 
+    override: "_Override"  # whose settings apply
     keep_exact: str | None
     calls: int = 0
 
@@ -106,7 +107,7 @@ class _Override:
 
     def forward(
         self,
-        executor: Callable[..., Tensor],
+        executor: Any,
         x: Tensor,
         t: Tensor,
         c_concat: Any,
@@ -116,30 +117,42 @@ class _Override:
         **kwargs: Any,
     ) -> Tensor:
         """Wraps one forward pass of the model."""
-        forward = _Forward(_exact_step(transformer_options, *self.exact_steps))
+        forward = self._begin(executor.class_obj.current_patcher, transformer_options)
         transformer_options[KEY] = forward
         try:
             out = executor(x, t, c_concat, c_crossattn, control, transformer_options, **kwargs)
         finally:
             transformer_options.pop(KEY, None)
-        if self.order is not None:
-            self.order.end_forward(forward.calls)
+        if forward.override.order is not None:
+            forward.override.order.end_forward(forward.calls)
         return out
+
+    def _begin(self, running: Any, transformer_options: dict[str, Any]) -> _Forward:
+        """A guider of two models, as Ideogram 4's is, runs both with the first one's options.
+
+        So the settings are taken from the ModelPatcher that is running, which may not be ours.
+        """
+        wrappers = [] if running is None else running.get_wrappers("apply_model", KEY)
+        if not wrappers:
+            return _Forward(replace(self, order=None), "a second model, without this node")
+        override = wrappers[0].__self__
+        override.router.stats = self.router.stats  # only the first model's `sample` is called
+        return _Forward(override, _exact_step(transformer_options, *override.exact_steps))
 
     # A compiled block is reused for every layer, and could not hold each one's place in the order.
     @torch.compiler.disable
     def __call__(self, func: Attention, *args: Any, **kwargs: Any) -> Tensor:
         forward = (kwargs.get("transformer_options") or {}).get(KEY)
-        position, keep_exact = None, None
+        override, position, keep_exact = self, None, None
         if forward is not None:
-            position, keep_exact = forward.calls, forward.keep_exact
+            override, position, keep_exact = forward.override, forward.calls, forward.keep_exact
             forward.calls += 1
         reached = False
 
         def attention(*args: Any, **kwargs: Any) -> Tensor:
             nonlocal reached
             reached = True
-            out = self._attend(position, keep_exact, *args, **kwargs)
+            out = override._attend(position, keep_exact, *args, **kwargs)
             return func(*args, **kwargs) if out is None else out
 
         if self.earlier is None:
@@ -147,7 +160,7 @@ class _Override:
         # It goes first, with us as its function: it may change the inputs, as regional prompts do.
         out = self.earlier(attention, *args, **kwargs)
         if not reached:
-            self._attend(position, "taken by another attention node", *args, **kwargs)
+            override._attend(position, "taken by another attention node", *args, **kwargs)
         return out
 
     def _attend(

@@ -4,6 +4,7 @@ import copy
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -38,10 +39,15 @@ class Model:
     def remove_wrappers_with_key(self, kind, key):
         self.wrappers.get(kind, {}).pop(key, None)
 
-    def wrapped(self, kind, function):
+    def get_wrappers(self, kind, key):
+        return self.wrappers.get(kind, {}).get(key, [])
+
+    def wrapped(self, kind, function, running=None):
         for wrappers in self.wrappers.get(kind, {}).values():
             for wrapper in wrappers:
-                function = functools.partial(wrapper, function)
+                executor = functools.partial(function)
+                executor.class_obj = SimpleNamespace(current_patcher=running or self)
+                function = functools.partial(wrapper, executor)
         return function
 
     def own(self, *args, **kwargs):
@@ -52,13 +58,18 @@ class Model:
         extras = {"transformer_options": options, "_inside_attn_wrapper": True}
         return functools.partial(options[SLOT], self.own, **extras)
 
-    def forward(self, body, **options):
+    def forward(self, body, running=None, **options):
         """One forward pass, in which `body` is given the attention function."""
-        apply = self.wrapped("apply_model", lambda *args: body(self.attention(args[5])))
+        apply = self.wrapped("apply_model", lambda *args: body(self.attention(args[5])), running)
         return apply(*5 * [None], self.model_options["transformer_options"] | options)
 
     def sample(self, *bodies):
         return self.wrapped("outer_sample", lambda: [self.forward(body) for body in bodies])()
+
+    def guide(self, negative, body):
+        """A step of DualModelGuider, which runs both models with the first one's options."""
+        models = self, negative
+        return self.wrapped("outer_sample", lambda: [self.forward(body, x) for x in models])()
 
 
 def patched(model=None, **options):
@@ -277,6 +288,25 @@ def test_a_profile_of_two_models_needs_a_name():
     model = patched(profile=both, denoiser="transformer_2")
     model.sample(calls(hnd(), hnd(), hnd()))
     assert "transformer_2.b" in str(model.reports[0])
+
+
+def test_each_model_of_a_guider_follows_its_own_node():
+    both, qkv = profile("transformer", "unconditional_transformer"), hnd()
+    both.layers |= {f"transformer.{name}": None for name in "abc"}
+    first, second = (patched(profile=both, denoiser=name) for name in both.denoisers)
+    conditional, unconditional = first.guide(second.clone(), calls(qkv, qkv, qkv))
+    assert all(out is OWN for out in conditional)
+    assert_follows_profile(unconditional, qkv)
+    assert first.reports[0].quantized == 2
+    assert "unconditional_transformer.b" in str(first.reports[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"profile": profile()}])
+def test_a_guiders_second_model_stays_exact_without_a_node(options):
+    model = patched(**options)
+    _, outputs = model.guide(Model(), calls(hnd(), hnd(), hnd()))
+    assert all(out is OWN for out in outputs)
+    assert model.reports[0].exact["a second model, without this node"] == 3
 
 
 @pytest.mark.parametrize(

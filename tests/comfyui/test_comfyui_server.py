@@ -90,9 +90,10 @@ class Server:
             time.sleep(0.1)
         return found
 
-    def run(self, *patches, sampler="euler", seed=1):
+    def run(self, *patches, sampler="euler", seed=1, **others):
         """Sample through a chain of MODEL nodes. Returns the history and what the server logged."""
-        graph = {"load": {"class_type": "TinyAuraFlow", "inputs": {}}}
+        nodes = {"load": ("TinyAuraFlow", {"copy": 0}), **others}
+        graph = {name: {"class_type": kind, "inputs": x} for name, (kind, x) in nodes.items()}
         model = ["load", 0]
         for number, (kind, inputs) in enumerate(patches):
             graph[f"patch{number}"] = {"class_type": kind, "inputs": {"model": model, **inputs}}
@@ -220,6 +221,15 @@ def test_a_profile_from_diffusers_works_and_edits_take_effect(server, exact, pro
     assert "exact" in rows["model.joint_transformer_blocks.0.attn"]
     assert "int8/int8/fp32" in rows["model.single_transformer_blocks.0.attn"]
     assert "int8/fp16/fp32" in rows["model.single_transformer_blocks.1.attn"]
+
+
+def test_a_second_model_in_one_sampling_follows_its_own_node(server):
+    other, calls = ("TinyAuraFlow", {"copy": 1}), STEPS * LAYERS
+    _, log = server.sample(node(), ("SecondModel", {"second": ["other", 0]}), other=other)
+    assert f"{calls} quantized, {calls} exact" in log and "a second model" in log
+    own = node(model=["other", 0], pv_dtype="fp16")
+    _, log = server.sample(node(), ("SecondModel", {"second": ["own", 0]}), other=other, own=own)
+    assert f"{2 * calls} quantized" in log and "int8/int8/fp32" in log and "int8/fp16/fp32" in log
 
 
 def test_a_wrong_profile_fails_with_its_cause(server, profiles):

@@ -2,6 +2,7 @@
 
 import comfy.model_detection
 import comfy.model_patcher
+import comfy.samplers
 import comfy.utils
 import folder_paths
 import torch
@@ -15,9 +16,9 @@ class TinyAuraFlow:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {}}
+        return {"required": {"copy": ("INT",)}}  # equal inputs would share one cached model
 
-    def load(self):
+    def load(self, copy):
         path = folder_paths.get_full_path_or_raise("diffusion_models", "tiny.safetensors")
         weights = comfy.model_detection.convert_diffusers_mmdit(comfy.utils.load_torch_file(path))
         config = comfy.model_detection.model_config_from_unet(weights, "")
@@ -49,4 +50,28 @@ class HalveValues:
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {"TinyAuraFlow": TinyAuraFlow, "HalveValues": HalveValues}
+class SecondModel:
+    """Runs another model with this one's options, as later releases' DualModelGuider does."""
+
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "second": ("MODEL",)}}
+
+    def patch(self, model, second):
+        def both(args):
+            second.pre_run()
+            rest = args["input"], args["sigma"], args["model_options"]
+            return [
+                comfy.samplers.calc_cond_batch(running, args["conds"][:1], *rest)[0]
+                for running in (args["model"], second.model)
+            ]
+
+        model = model.clone()
+        model.model_options["sampler_calc_cond_batch_function"] = both
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyAuraFlow, HalveValues, SecondModel)}
