@@ -137,6 +137,7 @@ def test_a_copy_of_a_patched_model_runs_its_own_weights_unpatched(duplicate):
         assert torch.equal(twin(X), expected)
     with patch_diffusers(twin, always=True) as own:
         twin(X)
+    assert torch.equal(twin(X), expected)
     assert (patch.stats.quantized, own.stats.quantized) == (0, 1)
 
 

@@ -44,6 +44,7 @@ def intercept(pipe: Any, handler: Handler) -> "Interception":
 
 class _Handled(scope.Attend):
     def __init__(self, handler: Handler, layer: str) -> None:
+        super().__init__()
         self.handler = handler
         self.layer = layer
 
@@ -131,7 +132,7 @@ class _Site(scope.Forward):
         delattr(module, _SITE)
         for holder, name in _slots(module):
             if getattr(holder, name) == self.wrapper:
-                setattr(holder, name, self.custom or _plain_forward(module))
+                setattr(holder, name, self.bound)
         if vars(module).get("forward") == _plain_forward(module):
             del module.forward
 

@@ -18,6 +18,7 @@ class Layer(Attend):
     """Routes calls under the layer's name, at the precision that a profile gives it."""
 
     def __init__(self, name: str, router: Router, profile: Profile | None) -> None:
+        super().__init__()
         self.name = name
         self.family = layer_family(name)
         self.router = router

@@ -10,6 +10,7 @@ only `Forward.call` and `_stand_in`.
 """
 
 import threading
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,9 @@ from ..stats import Repeat
 class Attend:
     """Is called with all eight of torch's arguments by position. None leaves the call to torch."""
 
-    # A call to count and leave to torch without asking, when it has no optional argument.
-    repeat: Repeat | None = None
+    def __init__(self) -> None:
+        # A call to count and leave to torch without asking, when it has no optional argument.
+        self.repeat: Repeat | None = None
 
     def __call__(self, *args: Any) -> Tensor | None:
         return None
@@ -69,21 +71,23 @@ class Forward:
         self.module = module
         self.custom = custom  # a `forward` that someone had set on the instance
         self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
+        self.bound = types.MethodType(self.unbound, module) if custom is None else custom
         self.attend: Attend | None = None
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        attend, forward = self.attend, self.custom
+        attend = self.attend
+        if attend is not None and not is_dynamo_compiling():
+            state = _thread.state
+            if (outer := state.attend) is not None:  # the denoiser has put the stand-in in place
+                try:
+                    state.attend = attend
+                    return self.bound(*args, **kwargs)
+                finally:
+                    state.attend = outer
+        forward = self.custom
         if forward is None:
-            forward, args = self.unbound, (self.module,) + args  # noqa: RUF005 (`*` builds a list)
-        if attend is None:
-            return forward(*args, **kwargs)
-        if is_dynamo_compiling() or (outer := (state := _thread.state).attend) is None:
-            return run(attend, forward, args, kwargs)
-        try:  # within the denoiser's own scope, the stand-in is already in place
-            state.attend = attend
-            return forward(*args, **kwargs)
-        finally:
-            state.attend = outer
+            forward, args = self.unbound, (self.module, *args)
+        return forward(*args, **kwargs) if attend is None else run(attend, forward, args, kwargs)
 
 
 def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
