@@ -10,8 +10,11 @@ from ..accuracy import exact_attention, relative_error
 from ..capture import Capture
 from .contenders import Contender
 from .settings import Row
-from .timing import describe, surviving
+from .timing import RUN_MS, describe, surviving
 
+# Rounds, and milliseconds a run. In short runs all contenders share the GPU's clock, as attention
+# does with the rest of a model. In long ones each gets the clock that its own power draw allows.
+SHORT_RUNS, LONG_RUNS = (15, RUN_MS), (3, 400.0)
 SAMPLED_HEADS = 4
 SAMPLED_QUERIES = 128
 
@@ -22,7 +25,7 @@ def compare(
     *,
     ceiling: float | None = None,
     unmasked: Mapping[str, Contender] | None = None,
-    rounds: int = 5,
+    runs: tuple[int, float] = SHORT_RUNS,
 ) -> Row:
     """One row of results. Ratios are speed-ups over the first contender.
 
@@ -40,7 +43,7 @@ def compare(
             calls[name] = call
         except Exception as error:  # goes into this contender's cell, and the others go on
             failures[name] = describe(error)
-    times, late_failures = surviving(calls, case.q.device, rounds)
+    times, late_failures = surviving(calls, case.q.device, *runs)
     failures |= late_failures
     baseline = times.get(next(iter(entries)))
 

@@ -26,7 +26,7 @@ def measure(settings: Settings) -> Iterator[Row]:
         stats = Stats()
         like_torch(Router(stats=stats).attend, case)()
         route = "quantized" if stats.quantized else f"torch: {', '.join(stats.exact)}"
-        yield {**compare(case, contenders, rounds=15), "route": route}
+        yield {**compare(case, contenders), "route": route}
 
 
 def report(rows: list[Row]) -> str:

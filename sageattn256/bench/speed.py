@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from .. import backends
 from ..recipe import Precision
-from .compare import compare
+from .compare import SHORT_RUNS, compare
 from .contenders import OURS, TORCH, Contender, ours, peers, torch_default, torch_flash
 from .settings import Row, Settings
 from .shapes import AURAFLOW, WIDE, Shape
@@ -20,10 +20,12 @@ MAIN_PRECISIONS = [
 ]
 
 
-def against_peers(shapes: Iterable[Shape], settings: Settings) -> Iterator[Row]:
+def against_peers(
+    shapes: Iterable[Shape], settings: Settings, runs: tuple[int, float] = SHORT_RUNS
+) -> Iterator[Row]:
     contenders = {TORCH: torch_default, OURS: ours(backend=settings.backend), **peers()}
     for case in settings.cases(shapes):
-        yield compare(case, contenders, ceiling=settings.ceiling)
+        yield compare(case, contenders, ceiling=settings.ceiling, runs=runs)
 
 
 def each_backend(settings: Settings) -> Iterator[Row]:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from .table import render
 CALLS = 6
 PRE_PASS = ("classify_mask", "statistics", "quantize_kv")
 ATTENTION = ("hopper_attention", "mma_attention", "merge_splits")
+PARTS = ("pre_pass_us", "both_us", "attention_us")
 
 
 class Kernel(NamedTuple):
@@ -34,8 +35,8 @@ def measure(settings: Settings) -> Iterator[Row]:
 def divide(kernels: Iterable[Kernel]) -> Row:
     """Median microseconds in each part, from the kernels of several back-to-back calls.
 
-    A kernel may start before the one that it waits for has ended, so durations would add up to
-    more than the call. The pre-pass lasts until its last kernel ends, and attention from then on.
+    The parts are the pre-pass alone, the time in which it and attention both run, and attention
+    alone. They add up to the call, as the kernels' own durations would not.
     """
     calls: list[tuple[list[Kernel], list[Kernel]]] = []
     for kernel in sorted(kernels):
@@ -47,23 +48,23 @@ def divide(kernels: Iterable[Kernel]) -> Row:
             calls[-1][1].append(kernel)
 
     # The first call is left out: it starts on an idle GPU, which waits for the host's launches.
-    pre_pass_us, attention_us = [], []
+    parts = []
     for (_, before), (pre_pass, attention) in pairwise(call for call in calls if call[1]):
-        pre_pass_us.append(_end(pre_pass) - max(pre_pass[0].start_us, _end(before)))
-        attention_us.append(_end(attention) - _end(pre_pass))
-    return {
-        "pre_pass_us": statistics.median(pre_pass_us) if pre_pass_us else None,
-        "attention_us": statistics.median(attention_us) if attention_us else None,
-    }
+        start, quantized = max(pre_pass[0].start_us, _end(before)), _end(pre_pass)
+        joined = min(attention[0].start_us, quantized)
+        parts.append((joined - start, quantized - joined, _end(attention) - quantized))
+    medians = [statistics.median(part) for part in zip(*parts, strict=True)]
+    return dict(zip_longest(PARTS, medians))
 
 
 def report(rows: list[Row]) -> str:
     def line(row: Row) -> list[str]:
-        first, second = row["pre_pass_us"], row["attention_us"]
-        share = first and first / (first + second)
-        return [row["case"], number(first, ".1f"), number(second, ".1f"), number(share, ".1%")]
+        times = [row[part] for part in PARTS]
+        share = times[0] and times[0] / sum(times)
+        return [row["case"], *(number(us, ".1f") for us in times), number(share, ".1%")]
 
-    table = render(["Shape", "pre-pass us", "attention us", "pre-pass share"], map(line, rows))
+    headers = ["Shape", "pre-pass alone us", "both us", "attention alone us", "pre-pass alone"]
+    table = render(headers, map(line, rows))
     if any(row["pre_pass_us"] is None for row in rows):
         table += "\n\n-: the profiler saw no kernels of the hopper or mma backend."
     return table

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from . import masks, overhead, reports, routing, speed, split
+from .compare import LONG_RUNS
 from .settings import Row, Settings
 from .shapes import GRID, MODELS
 
@@ -34,6 +35,7 @@ def _imported_on_use(name: str) -> Suite:
 # In the order that they run. The profiler slows the launches that follow it, so `split` is last.
 SUITES = {
     "shapes": Suite(partial(speed.against_peers, MODELS), reports.by_case),
+    "sustained": Suite(partial(speed.against_peers, MODELS, runs=LONG_RUNS), reports.by_case),
     "grid": Suite(partial(speed.against_peers, GRID), reports.by_case),
     "masks": Suite(masks.measure, masks.report, flags=("shape", "backend")),
     "router": Suite(routing.measure, routing.report, flags=("shape", "replay")),

@@ -1,6 +1,7 @@
 """Timing several calls fairly against each other."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -13,31 +14,30 @@ Call = Callable[[], object]
 # One timed run repeats a call back to back for about this long, so that the gap before its first
 # launch is a small share of it.
 RUN_MS = 10.0
-MOST_REPEATS = 200
+SHORTEST_MS = 0.05  # calls shorter than this are repeated no more often for it
 
 
 def interleaved(
-    calls: Mapping[str, Call], device: torch.device, rounds: int = 5
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
 ) -> dict[str, float]:
     """Median milliseconds a call, for each of `calls`, after a warm-up.
 
-    A GPU's clock sinks as it heats. So every round times every call, and starts one call later
-    than the round before, so that no call always goes first.
+    A GPU at its power limit lowers its clock for some time after a hungry call. So every round
+    times every call, in a new order, and no call always follows the same one.
     Calls are eager, so one that the host cannot issue fast enough shows its host time.
     """
     device = torch.device(device)
-    repeats = {name: _warm_up(call, device) for name, call in calls.items()}
-    names = list(calls)
-    samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for position in range(len(names)):
-            name = names[(turn + position) % len(names)]
+    repeats = {name: _warm_up(call, device, run_ms) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(calls), len(calls)):
             samples[name].append(_run_ms(calls[name], repeats[name], device))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def surviving(
-    calls: Mapping[str, Call], device: torch.device, rounds: int = 5
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
 ) -> tuple[dict[str, float], dict[str, str]]:
     """`interleaved` for calls that may raise: the times of those that never did, and the errors."""
     failures: dict[str, str] = {}
@@ -49,7 +49,7 @@ def surviving(
             except Exception as error:
                 failures[name] = describe(error)
 
-    times = interleaved({name: partial(attempt, name) for name in calls}, device, rounds)
+    times = interleaved({name: partial(attempt, name) for name in calls}, device, rounds, run_ms)
     return {name: ms for name, ms in times.items() if name not in failures}, failures
 
 
@@ -75,11 +75,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _warm_up(call: Call, device: torch.device) -> int:
+def _warm_up(call: Call, device: torch.device, run_ms: float) -> int:
     """Get compilation out of the way, and return how many calls fill a run."""
     call()
     synchronize(device)
-    return min(math.ceil(RUN_MS / max(_run_ms(call, 1, device), 1e-3)), MOST_REPEATS)
+    return math.ceil(run_ms / max(_run_ms(call, 1, device), SHORTEST_MS))
 
 
 def _run_ms(call: Call, repeats: int, device: torch.device) -> float:

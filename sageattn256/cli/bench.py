@@ -18,7 +18,14 @@ from ..bench.settings import Settings
 from ..bench.shapes import Shape
 from ..bench.suites import EVERY_FLAG, SUITES
 from ..bench.timing import describe
-from .options import CommandError, add_device_argument, output_file, picture_file
+from .options import (
+    CommandError,
+    add_device_argument,
+    default_device,
+    device,
+    output_file,
+    picture_file,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--backend", help="of sageattn (default: the best for the device)")
     add_device_argument(parser)
+    parser.set_defaults(device=None)  # so that --load can refuse it
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write every figure")
     parser.add_argument(
         "--plot", type=picture_file, metavar="FILE", help="draw the results as PNG, SVG or PDF"
@@ -77,7 +85,7 @@ def _shape(text: str) -> Shape:
 
 
 def _show_saved(args: argparse.Namespace) -> Results:
-    for flag in ("backend", "json"):
+    for flag in ("backend", "device", "json"):
         if getattr(args, flag):
             raise CommandError(f"--load measures nothing, so it takes no --{flag}")
     results = Results.load(args.load)
@@ -91,6 +99,7 @@ def _show_saved(args: argparse.Namespace) -> Results:
 
 
 def _measure(args: argparse.Namespace) -> Results:
+    args.device = args.device or device(default_device())
     names = _chosen_suites(args)
     backend, precision = backends.select(args.device, args.backend)
     replay = None
@@ -101,9 +110,9 @@ def _measure(args: argparse.Namespace) -> Results:
         )
     settings = Settings(args.device, args.shape or (), replay, args.backend)
     on_gpu = args.device.type == "cuda"
-    device = torch.cuda.get_device_name(args.device) if on_gpu else f"{platform.machine()} CPU"
+    machine = torch.cuda.get_device_name(args.device) if on_gpu else f"{platform.machine()} CPU"
     results = Results(
-        {"device": device, "torch": torch.__version__, "backend": f"{backend} {precision}"}
+        {"device": machine, "torch": torch.__version__, "backend": f"{backend} {precision}"}
     )
     print(results.heading(), flush=True)
     with torch.cuda.device(args.device) if on_gpu else nullcontext(), torch.no_grad():

@@ -52,10 +52,14 @@ def device(text: str) -> torch.device:
     return torch.device("cuda", int(index or 0))
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         type=device,
-        default="cuda" if torch.cuda.is_available() else "cpu",
+        default=default_device(),
         help="cpu, cuda or cuda:N (default: the first GPU, if there is one)",
     )

@@ -48,7 +48,7 @@ def int8_attention(q, k, v, *, scale=None, attn_mask=None):
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(timing, "MOST_REPEATS", 1)
+    monkeypatch.setattr(timing, "SHORTEST_MS", 1e6)
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_figures_of_a_shape_agree_with_each_other_and_with_the_table(command
 
 
 def test_saved_results_give_the_same_tables_and_a_plot(command):
-    suites = "shapes grid masks router backends"
+    suites = "shapes sustained grid masks router backends"
     status, measured, _ = command(f"{BENCH} {SHAPE} --suite {suites}")
     assert status == 0
     assert command("bench --load out.json --plot out.svg")[:2] == (0, measured)
@@ -200,7 +200,6 @@ def test_a_failing_suite_keeps_its_rows_and_the_other_suites(command, monkeypatc
         ("--replay ..", "'..'"),
         ("--replay notes.json", "cannot read notes.json as a capture"),
         ("--replay notes.json --json notes.json", "would be overwritten"),
-        ("--load notes.json", "cannot read notes.json as benchmark results"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_measured(command, flags, message):
@@ -208,6 +207,18 @@ def test_bad_input_is_refused_before_anything_is_measured(command, flags, messag
     status, out, err = command(f"bench --device cpu {flags}")
     assert status and message in err and not out
     assert Path("notes.json").read_text() == "[1]"
+
+
+def test_loading_another_file_names_it(command):
+    Path("notes.json").write_text("[1]")
+    status, out, err = command("bench --load notes.json")
+    assert status and "cannot read notes.json as benchmark results" in err and not out
+
+
+@pytest.mark.parametrize("flag", ["--device cpu", "--backend reference", "--json other.json"])
+def test_loading_refuses_the_flags_of_measuring(command, flag):
+    status, _, err = command(f"bench --load out.json {flag}")
+    assert status and f"takes no {flag.split()[0]}" in err
 
 
 @pytest.mark.gpu

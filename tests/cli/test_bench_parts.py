@@ -13,7 +13,7 @@ from sageattn256.capture import Capture
 CPU = torch.device("cpu")
 
 
-def test_rounds_rotate_and_the_median_ignores_one_slow_round(monkeypatch):
+def test_rounds_change_their_order_and_the_median_ignores_one_slow_round(monkeypatch):
     now, order = [0.0], []
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
 
@@ -24,8 +24,11 @@ def test_rounds_rotate_and_the_median_ignores_one_slow_round(monkeypatch):
 
         return call
 
-    times = timing.interleaved({n: taking(n, s) for s, n in enumerate("abc", 1)}, CPU, rounds=3)
-    assert "".join(order) == "aabbcc" + "abc" + "bca" + "cab"
+    times = timing.interleaved({n: taking(n, s) for s, n in enumerate("abc", 1)}, CPU, rounds=15)
+    rounds = ["".join(order[first : first + 3]) for first in range(6, len(order), 3)]
+    assert [sorted(each) for each in rounds] == 15 * [list("abc")]
+    neighbours = {each[first : first + 2] for each in rounds for first in range(2)}
+    assert neighbours == {"ab", "ac", "ba", "bc", "ca", "cb"}
     assert times == {"a": 1000, "b": 2000, "c": 3000}
 
 
@@ -66,8 +69,8 @@ def test_overlapping_kernels_are_divided_without_counting_time_twice():
         (40, 41, "Memset"),
     ]
     kernels = [Kernel(a + t, b + t, name) for t in (200, 0, 100) for a, b, name in one_call]
-    assert divide(kernels) == {"pre_pass_us": 30, "attention_us": 70}
-    assert "30.0%" in report([{"case": "", **divide(kernels)}])
+    assert divide(kernels) == {"pre_pass_us": 20, "both_us": 10, "attention_us": 70}
+    assert "20.0%" in report([{"case": "", **divide(kernels)}])
     assert "saw no kernels" in report([{"case": "", **divide([])}])
 
 
