@@ -24,12 +24,15 @@ struct Params {
   u8* workspace;
 
   Strides q_strides, k_strides, v_strides, out_strides, mask_strides;
-  i64 tiles_at, scales_at, channels_at, coverage_at, live_at, partials_at, counter_at;
+  i64 tiles_at, scales_at, channels_at, coverage_at, live_at, partials_at, counters_at,
+      runs_done_at;
   int batch, heads, kv_heads, heads_a_kv_head, queries, keys, head_dim;
   int packed_queries, packed_keys;
   int query_blocks, key_tiles;
   int mask_batches, mask_heads, mask_blocks;  // 1 where the mask broadcasts
-  int whole_items, splits, items;             // see qattn/schedule.cuh
+  int live_cleared;  // by the host; if not, each word of live() has one writer
+  int whole_items, splits, items, mixed_heads;       // see qattn/schedule.cuh
+  int early_planes, early_runs, late_runs, staying;  // see fused/overlap.cuh; runs are a KV head's
   int causal;
   float scale;
 
@@ -61,7 +64,8 @@ struct Params {
   DEVICE Partial& partial(int piece, int row) const {
     return region<Partial>(partials_at)[i64(piece) * min(queries, kCtaQ) + row];
   }
-  DEVICE int& counter() const { return *region<int>(counter_at); }
+  DEVICE Counters& counters() const { return *region<Counters>(counters_at); }
+  DEVICE int& runs_done(int plane) const { return region<int>(runs_done_at)[plane]; }
 
   DEVICE Coverage* coverage(int b, int head, int block) const {
     const i64 plane = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
@@ -86,18 +90,31 @@ struct Params {
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "params.py disagrees about the argument");
 
-// A block of queries of one head.
+// A block of queries of one head. qattn/schedule.cuh gives their order.
 struct Rows {
   int b, head, kv_head, first_query;
   Sequence sequence;
 
   Rows() = default;
-  // Later queries first: under a causal mask they take longest.
   DEVICE Rows(const Params& p, u32 block) {
-    const u32 plane = block / p.query_blocks;
+    const u32 unmixed = p.batch * p.heads - p.mixed_heads;
+    const bool mixed = block >= unmixed * p.query_blocks;
+    const u32 index = mixed ? block - unmixed * p.query_blocks : block;
+    const u32 period = mixed ? p.mixed_heads : p.query_blocks;
+    const u32 plane = mixed ? unmixed + index % period : index / period;
     b = plane / p.heads, head = plane % p.heads, kv_head = p.kv_head(head);
-    first_query = (p.query_blocks - 1 - block % p.query_blocks) * kCtaQ;
+    first_query = (p.query_blocks - 1 - (mixed ? index / period : index % period)) * kCtaQ;
     sequence = p.sequence(b);
   }
+  DEVICE int count() const { return min(kCtaQ, sequence.queries - first_query); }
   DEVICE bool exist() const { return first_query < sequence.queries; }
+  // The channels to read: none of a row beyond the end, which is then zeros.
+  DEVICE int width(const Params& p, int row) const { return row < count() ? p.head_dim : 0; }
+  DEVICE const Channels& channels(const Params& p) const { return p.channels(b, kv_head); }
+  DEVICE const QType* query(const Params& p, int row) const {
+    return p.q + p.q_strides.of(b, head, sequence.query_start + first_query + row);
+  }
+  DEVICE QType* output(const Params& p, int row) const {
+    return p.out + p.out_strides.of(b, head, sequence.query_start + first_query + row);
+  }
 };

@@ -16,9 +16,11 @@ struct Image {
   static DEVICE constexpr u32 offset(u32 row, u32 byte) {
     return unswizzled(row, byte) ^ (row * kWidth >> 3 & (kWidth - 16));
   }
+  // The swizzle repeats every eight rows, so a multiple of those `further` down costs no
+  // arithmetic.
   template <class T>
-  DEVICE T& at(u32 row, u32 byte) {
-    return *reinterpret_cast<T*>(bytes + offset(row, byte));
+  DEVICE T& at(u32 row, u32 byte, int further = 0) {
+    return *reinterpret_cast<T*>(bytes + offset(row, byte) + further * kWidth);
   }
 };
 
@@ -46,11 +48,20 @@ struct TileScales {
   KeyScales key[kCtaK];
 };
 
+struct alignas(16) QueryFactors {
+  u16 bits[kDim];  // they balance Q; in the type that it is rotated in
+};
+
+struct alignas(16) ValueSpreads {
+  float mean[kDim], spread[kDim];
+};
+
 // The statistics of one KV head, and of the query heads that share it.
 struct alignas(16) Channels {
   float q_excess_log2[kDim], k_excess_log2[kDim];  // the spreads, over their means
-  u16 q_factor[kDim];                              // balances Q; in the type that it is rotated in
-  float k_mean[kDim], v_mean[kDim], v_spread[kDim];
+  QueryFactors q;
+  float k_mean[kDim];
+  ValueSpreads v;
   float v_factor[kDim], v_offset[kDim];  // (v - mean) / spread as one multiply-add
 };
 
@@ -63,6 +74,14 @@ struct alignas(16) Partial {
   float reference, total;
 };
 
-static_assert(sizeof(Tile) == TILE_BYTES && sizeof(TileScales) == TILE_SCALES_BYTES &&
-                  sizeof(Channels) == CHANNELS_BYTES && sizeof(Partial) == PARTIAL_BYTES,
+// The statistics kernel clears these.
+struct Counters {
+  static constexpr int kProcessors = 1024;
+  int items_drawn, runs_drawn;
+  u32 processors[kProcessors / 32];  // a bit for each that runs quantize_kv
+};
+
+static_assert(sizeof(Counters) == COUNTERS_BYTES && sizeof(Tile) == TILE_BYTES &&
+                  sizeof(TileScales) == TILE_SCALES_BYTES && sizeof(Channels) == CHANNELS_BYTES &&
+                  sizeof(Partial) == PARTIAL_BYTES,
               "variants.py disagrees about the workspace");

@@ -17,6 +17,8 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from support import quantizing
+
 from sageattn256 import sageattn, sageattn_varlen
 from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.recipe import BACKENDS, HEAD_DIMS, PV_DTYPES
@@ -48,6 +50,12 @@ def errors(width, device, **choices):
         moved = {n: x.to(device) if torch.is_tensor(x) else x for n, x in options.items()}
         out, _ = sageattn(*(x.to(device) for x in tensors), return_lse=True, **moved, **choices)
         yield name, relative_error(out.cpu(), exact_attention(*tensors, **options))
+
+    if choices["backend"] == "hopper":
+        tensors = [x.expand(3, -1, -1, -1) for x in qkv(193, 515, width)]
+        with quantizing(early_planes=1, staying=2):
+            out = sageattn(*(x.to(device) for x in tensors), **choices)
+        yield "overlapping pre-pass", relative_error(out.cpu(), exact_attention(*tensors))
 
     tensors, cuts = qkv(235, 235, width), [0, 130, 130, 131, 235]
     packed = [x[0].transpose(0, 1).to(device) for x in tensors]

@@ -6,13 +6,17 @@ so tests keep to bfloat16 at head_dim 64 unless they are about something else.
 """
 
 import math
+from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
 
-from sageattn256 import UnsupportedError, backends, sageattn
+from sageattn256 import UnsupportedError, backends, operator, sageattn
 from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.backends.cuda import plan
+from sageattn256.backends.cuda.schedule import Schedule
 
 WIDTHS = (64, 128, 256)
 
@@ -97,6 +101,16 @@ KERNELS = ("hopper", "mma", "triton")
 every_backend = on_backends("reference", *KERNELS)
 every_kernel = on_backends(*KERNELS)
 every_width = pytest.mark.parametrize("head_dim", WIDTHS, ids="d{}".format)
+
+
+@contextmanager
+def quantizing(early_planes, staying):
+    """Whatever a call's size, `staying` multiprocessors quantize all but the first KV heads."""
+    forced = mock.patch.object(
+        plan, "schedule", lambda *_: Schedule(0, 0, 1, early_planes, staying)
+    )
+    with forced, mock.patch.object(operator, "_prepared", {}):
+        yield
 
 
 def normal(*shape, dtype=torch.bfloat16):

@@ -4,7 +4,7 @@
 #include "ptx/convert.cuh"
 #include "ptx/sync.cuh"
 
-constexpr int kClassifyThreads = 512;
+constexpr int kClassifyThreads = CLASSIFY_THREADS;
 
 // A lane's share of a tile: 16 bytes of keys, in some of the rows.
 template <class T>
@@ -68,8 +68,6 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
   const int tiles = ceil_div(sequence.keys, kCtaK);
   Coverage* coverage = p.coverage(b, head, block);
   u32* live = p.live(b, p.kv_head(head));
-  // Otherwise the host has cleared the bits.
-  const bool only_writer = p.mask_blocks == 1 && p.mask_heads <= p.kv_heads && !p.query_starts;
 
   if (threadIdx.x < kCtaQ) row_drowns[threadIdx.x] = threadIdx.x >= rows;
   __syncthreads();
@@ -112,7 +110,7 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
     for (int word = 0; word < kCtaK / 32; ++word) {
       const u32 all = __reduce_or_sync(kWholeWarp, column / 32 == word ? bits << column % 32 : 0);
       u32* const to = live + tile * (kCtaK / 32) + word;
-      if (lane == 0 && only_writer) *to = all;
+      if (lane == 0 && !p.live_cleared) *to = all;
       else if (lane == 0 && all) atomicOr(to, all);
     }
     const Coverage verdict = __all_sync(kWholeWarp, strip.neutral)  ? Coverage::full

@@ -1,77 +1,108 @@
-// The group of keys that one block of the pre-pass quantizes, and the scales that it gets.
+// The groups of keys that one block of the pre-pass quantizes, and the scales that they get.
 #pragma once
 #include "params.cuh"
-#include "ptx/math.cuh"
+#include "ptx/convert.cuh"
+#include "rows.cuh"
 
-constexpr int kGroupThreads = kGroupKeys * kDim / 32;  // 32 values a thread
+constexpr int kGroupThreads = QUANTIZE_THREADS;
+static_assert(32 * kGroupThreads == kGroupKeys * kDim, "a thread takes 32 values of a group");
 
-struct Group {
-  int b, kv_head, first_key;
+// Neighbouring groups of one KV head: run `index` of `runs` equal ones.
+struct Run {
+  int b, kv_head, first_tile;
+  u32 begin, end;  // in keys, as far as the sequence has tiles
   Sequence sequence;
+  const u32* live;
 
-  DEVICE Group(const Params& p, u32 index) {
-    const u32 groups = p.key_tiles * kGroups, plane = index / groups;
-    b = plane / p.kv_heads, kv_head = plane % p.kv_heads, first_key = index % groups * kGroupKeys;
+  DEVICE Run(const Params& p, u32 plane, u32 index, u32 runs) {
+    b = plane / p.kv_heads, kv_head = plane % p.kv_heads;
     sequence = p.sequence(b);
+    first_tile = p.first_tile(b, kv_head, sequence);
+    if (kHasMask) live = ptx::opaque(p.live(b, kv_head));
+    const u32 groups = ceil_div(sequence.keys, kCtaK) * kGroups;
+    const u32 share = groups / runs, longer = groups % runs;
+    begin = (index * share + min(index, longer)) * kGroupKeys;
+    end = begin + (share + (index < longer)) * kGroupKeys;
+  }
+
+  DEVICE bool is_live(u32 key) const { return !kHasMask || live[key / 32] >> key % 32 & 1; }
+};
+
+// Reads a thread's channels of K or V.
+template <class T>
+struct Tokens {
+  Row<T> first;
+  u64 stride;  // in bytes
+  u32 last;
+
+  DEVICE Tokens(const T* x, const Strides& strides, const Run& run, int channel, int head_dim)
+      : first(x + strides.of(run.b, run.kv_head, run.sequence.key_start), strides.channel, channel,
+              head_dim),
+        stride(strides.token * sizeof(T)),
+        last(run.sequence.keys - 1) {
+    first.start = ptx::opaque(first.start);
   }
 
   // Keys beyond the end repeat the last one. The attention kernel masks them.
-  DEVICE int token(int key) const {
-    return sequence.key_start + min(first_key + key, sequence.keys - 1);
-  }
-  DEVICE int tile(const Params& p) const {
-    return p.first_tile(b, kv_head, sequence) + first_key / kCtaK;
-  }
-  DEVICE int place_in_tile() const { return first_key % kCtaK; }
-  DEVICE bool is_live(const Params& p, int key) const {
-    return p.live(b, kv_head)[(first_key + key) / 32] >> key % 32 & 1;
-  }
-  DEVICE bool all_live(const Params& p) const {
-    u32 live = kWholeWarp;
-    UNROLL
-    for (int word = 0; kHasMask && word < kGroupKeys / 32; ++word)
-      live &= p.live(b, kv_head)[first_key / 32 + word];
-    return live == kWholeWarp;
+  DEVICE Row<T> operator[](u32 key) const {
+    Row<T> row = first;
+    const u8* token = reinterpret_cast<const u8*>(first.start) + min(key, last) * stride;
+    row.start = reinterpret_cast<const T*>(ptx::opaque(token));
+    return row;
   }
 };
 
-// Reads each key's largest magnitude, given in kParts parts, and decides on the scales.
+// Each key's largest magnitude, in kParts parts. Two groups fit, so that one barrier a group does.
 template <int kParts>
-struct GroupScaler {
-  using Sizes = float[kParts][kGroupKeys];
-  const Sizes& sizes;
-  float limit, floor, largest;
-  bool even;
+struct alignas(16) Sizes {
+  static constexpr int kAtOnce = kParts < 4 ? kParts : 4;  // side by side, for one load
+  float parts[2][kParts / kAtOnce][kGroupKeys][kAtOnce];
 
-  DEVICE GroupScaler(const Sizes& sizes, bool all_live, float limit, float floor)
-      : sizes(sizes), limit(limit), floor(floor) {
-    u32 most = 0, least = kWholeWarp;  // magnitudes order like their bits
-    float mean = 0;
-    UNROLL
-    for (int first = 0; first < kGroupKeys; first += 32) {
-      const float size = size_of(first + lane_index());
-      most = max(most, __float_as_uint(size)), least = min(least, __float_as_uint(size));
-      mean += size * (1.f / kGroupKeys);
-    }
-    largest = __uint_as_float(__reduce_max_sync(kWholeWarp, most));
-    const float smallest = __uint_as_float(__reduce_min_sync(kWholeWarp, least));
-    mean = across_lanes<Sum>(mean);
-    even = all_live && largest > 0 && largest < infinity() && largest <= kUnevenOverMean * mean &&
-           largest <= kUnevenOverMin * smallest;
+  DEVICE float& part(u32 first_key, int key, int part) {
+    return parts[first_key / kGroupKeys % 2][part / kAtOnce][key][part % kAtOnce];
   }
-
-  DEVICE float size_of(int key) const {
-    float size = sizes[0][key];
+  // As bits, which order like the magnitudes, with NaN on top.
+  DEVICE u32 whole(u32 first_key, int key) {
+    u32 size = 0;
     UNROLL
-    for (int part = 1; part < kParts; ++part) size = ptx::max_nan(size, sizes[part][key]);
+    for (int i = 0; i < kParts; ++i) size = max(size, __float_as_uint(part(first_key, key, i)));
     return size;
   }
+};
 
-  // Rounded up to a bfloat16, as it is stored. NaN for a token that is not finite.
-  DEVICE bfloat16 scale(int key, bool zero_stays = false) const {
-    const float size = even ? largest : size_of(key);
-    if (size == 0 && zero_stays) return {0};
-    const u32 bits = __float_as_uint(fmaxf(size * (1 / limit), floor));
-    return {u16(size < infinity() ? (bits + 0xffff) >> 16 : 0x7fc0)};
+// The scale of one key of a group. The lanes of a warp take the 32 keys that its own lie among.
+struct KeyScale {
+  bool even;       // the whole group has this scale
+  bfloat16 value;  // rounded up; NaN for a token that is not finite
+  float inverse;
+
+  template <int kParts>
+  DEVICE KeyScale(const Run& run, Sizes<kParts>& sizes, u32 first_key, int key, float limit,
+                  float floor, bool zero_stays) {
+    u32 most = 0, least = kWholeWarp;
+    float mean = 0;
+    UNROLL
+    for (int word = 0; word < kGroupKeys / 32; ++word) {
+      const int i = 32 * word + lane_index();
+      const u32 size = sizes.whole(first_key, i);
+      most = max(most, size), least = min(least, run.is_live(first_key + i) ? size : 0);
+      mean += __uint_as_float(size) * (1.f / kGroupKeys);
+    }
+    const float largest = __uint_as_float(__reduce_max_sync(kWholeWarp, most));
+    const float smallest = __uint_as_float(__reduce_min_sync(kWholeWarp, least));
+    constexpr float kOne = 1 << 20;  // integers have a reduction of one instruction
+    const u32 share = __float2uint_rn(mean * ptx::reciprocal(largest) * kOne);
+    even = (largest > 0) & (largest < infinity()) &
+           (__reduce_add_sync(kWholeWarp, share) >= u32(kOne / kUnevenOverMean)) &
+           (largest <= kUnevenOverMin * smallest);
+
+    const float size = even ? largest : __uint_as_float(sizes.whole(first_key, key));
+    const u32 exact = __float_as_uint(fmaxf(size * (1 / limit), floor));
+    value = {u16(zero_stays && size == 0 ? 0
+                 : size < infinity()     ? (exact + 0xffff) >> 16
+                                         : 0x7fc0)};
+    inverse = ptx::reciprocal(ptx::to_float(value));
   }
+
+  DEVICE float inverse_of(int key) const { return __shfl_sync(kWholeWarp, inverse, key); }
 };

@@ -7,15 +7,19 @@
 #include "fused/classify_mask.cuh"
 #endif
 
-// Hopper's memory needs 1024 threads' loads in flight, which leaves each 64 registers.
-constexpr bool kLean = __CUDA_ARCH__ == 900 && kAligned && sizeof(KType) == 2 && sizeof(VType) == 2;
-
-// K and V share a launch: a block takes one group of either.
-extern "C" __global__ void __launch_bounds__(kGroupThreads, kLean ? 1024 / kGroupThreads : 1)
+// K and V share a launch: a block takes one run of either, and more only beside attention.
+extern "C" __global__ void __launch_bounds__(kGroupThreads, QUANTIZE_BLOCKS)
     quantize_kv(const __grid_constant__ Params p) {
-  ptx::allow_next_kernel();
-  const Group group(p, blockIdx.x / 2);
-  if (group.first_key / kCtaK * kCtaK >= group.sequence.keys) ptx::wait_for_previous_kernel();
-  else if (blockIdx.x % 2 == 0) quantize_keys(p, group);
-  else transpose_pad_permute(p, group);
+  note_home();
+  int index = blockIdx.x;
+  for (bool late = false; index >= 0; late = true) {
+    const u32 runs = late ? p.late_runs : p.early_runs, pair = index / 2;
+    const u32 plane = (late ? p.early_planes : 0) + pair / runs;
+    if (plane >= p.batch * p.kv_heads) return;
+    const Run run(p, plane, pair % runs, runs);
+    if (run.begin == run.end) wait_for_statistics(p);
+    else if (index % 2 == 0) quantize_keys(p, run);
+    else transpose_pad_permute(p, run);
+    index = finish_run(p, plane);
+  }
 }

@@ -2,8 +2,8 @@
 #pragma once
 #include "fragment.cuh"
 #include "fused/group.cuh"
+#include "fused/overlap.cuh"
 #include "fused/rotate.cuh"
-#include "ptx/sync.cuh"
 
 // Between them, these undo the factor of 32 that rotating both Q and K puts on their product.
 constexpr float kQNorm = 1 / 8.f, kKNorm = 1 / 4.f;
@@ -33,125 +33,146 @@ DEVICE void store_channels(Matrix& image, int row, int first, const float* x, in
       make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-// Each warp takes 64 channels of its tokens.
-DEVICE void quantize_keys(const Params& p, const Group& group) {
-  constexpr int kParts = kDim / 64;
-  __shared__ alignas(16) u16 factors[kDim];
-  __shared__ alignas(16) float offsets[kDim];
-  __shared__ float sizes[kParts][kGroupKeys];
-  const int warp = threadIdx.x / 32, first = warp % kParts * 64,
-            channel = first + 4 * first_column();
-  auto key = [&](int r) { return warp / kParts * 16 + row_in_fragment(r); };
+// What all keys of a head are rotated with.
+struct KeyChannels {
+  alignas(16) u16 factors[kDim];
+  alignas(16) float offsets[kDim / 32][4][4][4];  // less the mean: [block][j][t], as rotate's x
 
-  Octet<KType> raw[2][2];
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const Row<KType> row(p.k + p.k_strides.of(group.b, group.kv_head, group.token(key(r))),
-                         p.k_strides.channel, channel, p.head_dim);
-    UNROLL
-    for (int block = 0; block < 2; ++block) raw[block][r] = row.load(32 * block);
-  }
-
-  ptx::wait_for_previous_kernel();
-  const bool all_live = group.all_live(p);
-  static_assert(kGroupThreads >= kDim, "a thread for each channel");
-  if (const int c = threadIdx.x; c < kDim) {
-    Channels& channels = p.channels(group.b, group.kv_head);
+  DEVICE void fill(Channels& channels, bool for_queries_too) {
+    static_assert(kGroupThreads >= kDim, "a thread for each channel");
+    const int c = threadIdx.x;
+    if (c >= kDim) return;
     const int balance_log2 =
         __float2int_rn((channels.k_excess_log2[c] - channels.q_excess_log2[c]) / 2);
     const float factor = kKNorm * __int_as_float((127 - balance_log2) << 23);
     factors[c] = rotation_factor<KType>(factor);
-    offsets[c] = rotate_across_lanes(-channels.k_mean[c] * factor);
-    if (group.first_key == 0)
-      channels.q_factor[c] =
+    float* both_tokens = offsets[c / 32][c / 2 % 4][c / 8 % 4] + c % 2;
+    both_tokens[0] = both_tokens[2] = rotate_across_lanes(-channels.k_mean[c] * factor);
+    if (for_queries_too)
+      channels.q.bits[c] =
           rotation_factor<QType>(kQNorm * __int_as_float((127 + balance_log2) << 23));
   }
-  __syncthreads();
+};
 
-  float x[32];
-  UNROLL
-  for (int i = 0; i < 32; ++i) x[i] = offsets[first + first_column() + column_of(i)];
-  UNROLL
-  for (int block = 0; block < 2; ++block)
-    rotate(raw[block], factors + channel + 32 * block, x + 16 * block, lane_index());
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const float size = token_size(x, r);
-    if (first_column() == 0) sizes[warp % kParts][key(r)] = size;
-  }
-  __syncthreads();
+// Each warp takes 64 channels of its tokens.
+DEVICE void quantize_keys(const Params& p, const Run& run) {
+  constexpr int kParts = kDim / 64;
+  __shared__ KeyChannels channels;
+  __shared__ Sizes<kParts> sizes;
+  const u32 thread = ptx::opaque(threadIdx.x) % kGroupThreads, warp = thread / 32,
+            lane = thread % 32;
+  const u32 part = warp % kParts, channel = 64 * part + lane % 4 * 8;
+  auto key = [&](int r) { return warp / kParts * 16 + lane / 4 + 8 * r; };
+  const u32 scaled_key = warp / (2 * kParts) * 32 + lane_index();
 
-  const GroupScaler<kParts> scaler(sizes, all_live, kQkLimit, kQkScaleFloor);
-  const int tile = group.tile(p), place = group.place_in_tile();
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const bfloat16 scale = scaler.scale(key(r));
-    store_channels(p.tile(tile).k, place + key(r), first, x, r,
-                   ptx::reciprocal(ptx::to_float(scale)));
-    const u16 mark = kMaskOfKeys && !all_live && !group.is_live(p, key(r)) ? KeyScales::kHidden : 0;
-    if (channel == 0) p.scales(tile).key[place + key(r)].k = {u16(scale.bits | mark)};
-    if (r == 0 && threadIdx.x == 0) {
-      GroupScales& shared_scales = p.scales(tile).group[place / kGroupKeys];
-      shared_scales.k = ptx::to_float(scale), shared_scales.k_uneven = !scaler.even;
-    }
-  }
-}
-
-// The attention kernels quantize Q themselves, so that it crosses memory once. A warp writes the
-// 16 rows from `row` of `image`. Each thread gets, for its two rows, the factor from scores to
-// logits in log2, but for K's scale.
-DEVICE void quantize_queries(const Params& p, const Rows& rows, int row, QImage& image,
-                             float (&scales)[2]) {
-  constexpr int kBlocks = kDim / 32;
-  constexpr int kAtOnce = kAligned && sizeof(QType) == 2 ? kBlocks : 1;  // as registers allow
-  const Channels& channels = p.channels(rows.b, rows.kv_head);
-  const int channel = 4 * first_column();
-  auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
-  auto source = [&](int r) {
-    const int token = rows.sequence.query_start + min(query(r), rows.sequence.queries - 1);
-    return Row<QType>(p.q + p.q_strides.of(rows.b, rows.head, token), p.q_strides.channel, channel,
-                      p.head_dim);
-  };
-
-  // The LSE starts as what taking out K's mean removes from the row's logits.
-  if (p.lse) {
-    ROLLED
+  const Tokens<KType> tokens(p.k, p.k_strides, run, channel, p.head_dim);
+  Octet<KType> raw[2][2];
+  auto load = [&](u32 first_key) {
+    UNROLL
     for (int r = 0; r < 2; ++r) {
-      float shift = 0, mean[8];
-      UNROLL_BY(2)
-      for (int first = 0; first < kDim; first += 32) {
-        const Octet<QType> q = source(r).load<false>(first);
-        load_floats(mean, channels.k_mean + channel + first);
-        UNROLL
-        for (int i = 0; i < 8; ++i) shift += q[i] * mean[i];
-      }
-      shift = across_lanes<Sum, 4>(shift) * p.scale;
-      if (channel == 0 && query(r) < rows.sequence.queries)
-        p.lse_of(rows.b, rows.head, query(r)) = shift;
+      const Row<KType> row = tokens[first_key + key(r)];
+      raw[0][r] = row.load(), raw[1][r] = row.load(32);
+    }
+  };
+  load(run.begin);
+  wait_for_statistics(p);
+  channels.fill(p.channels(run.b, run.kv_head), run.begin == 0);
+  __syncthreads();
+
+  ROLLED
+  for (u32 first_key = run.begin; first_key < run.end; first_key += kGroupKeys) {
+    float x[32];
+    UNROLL
+    for (int i = 0; i < 32; ++i)
+      x[i] = channels.offsets[2 * part + i / 16][i / 4 % 4][lane % 4][i % 4];
+    UNROLL
+    for (int block = 0; block < 2; ++block)
+      rotate(raw[block], channels.factors + channel + 32 * block, x + 16 * block, lane);
+    if (first_key + kGroupKeys < run.end) load(first_key + kGroupKeys);
+    UNROLL
+    for (int r = 0; r < 2; ++r) sizes.part(first_key, key(r), part) = token_size(x, r);
+    __syncthreads();
+
+    const KeyScale scale(run, sizes, first_key, scaled_key, kQkLimit, kQkScaleFloor, false);
+    const int tile = run.first_tile + first_key / kCtaK, place = first_key % kCtaK;
+    UNROLL
+    for (int r = 0; r < 2; ++r)
+      store_channels(p.tile(tile).k, place + key(r), 64 * part, x, r, scale.inverse_of(key(r)));
+    if (warp % (2 * kParts)) continue;
+    const bool hidden = kMaskOfKeys && !run.is_live(first_key + scaled_key);
+    TileScales& scales = p.scales(tile);
+    scales.key[place + scaled_key].k = {u16(scale.value.bits | hidden * KeyScales::kHidden)};
+    if (threadIdx.x == 0) {
+      GroupScales& group = scales.group[place / kGroupKeys];
+      group.k = ptx::to_float(scale.value), group.k_uneven = !scale.even;
     }
   }
+}
 
-  const Row<QType> sources[2] = {source(0), source(1)};
-  const u32 lane = ptx::opaque(threadIdx.x) % 32;
-  float x[kDim / 2] = {};
-  UNROLL
-  for (int first = 0; first < kBlocks; first += kAtOnce) {
-    Octet<QType> raw[kAtOnce][2];
-    UNROLL
-    for (int i = 0; i < 2 * kAtOnce; ++i)
-      raw[i / 2][i % 2] = sources[i % 2].load(32 * (first + i / 2));
-    UNROLL
-    for (int i = 0; i < kAtOnce; ++i)
-      rotate(raw[i], channels.q_factor + channel + 32 * (first + i), x + 16 * (first + i), lane);
-  }
-  UNROLL
+// The LSE starts as what taking out K's mean removes from the row's logits.
+DEVICE void start_lse(const Params& p, const Rows& rows, int row) {
+  if (!p.lse) return;
+  const int channel = 4 * first_column();
+  ROLLED
   for (int r = 0; r < 2; ++r) {
-    const float size = token_size(x, r);
-    const float scale = ptx::max_nan(size * (1 / kQkLimit), kQkScaleFloor) + 0 * size;  // inf: NaN
-    const float factor = copysignf(ptx::reciprocal(scale), p.scale);
-    UNROLL
-    for (int first = 0; first < kDim; first += 64)
-      store_channels(image, row + row_in_fragment(r), first, x + first / 2, r, factor);
-    scales[r] = scale * (fabsf(p.scale) * kLog2E);
+    const int own = row + row_in_fragment(r);
+    const Row<QType> source(rows.query(p, own), p.q_strides.channel, channel, rows.width(p, own));
+    float shift = 0, mean[8];
+    UNROLL_BY(2)
+    for (int first = 0; first < kDim; first += 32) {
+      const Octet<QType> q = source.load<false>(first);
+      load_floats(mean, rows.channels(p).k_mean + channel + first);
+      UNROLL
+      for (int i = 0; i < 8; ++i) shift += q[i] * mean[i];
+    }
+    shift = across_lanes<Sum, 4>(shift) * p.scale;
+    if (channel == 0 && own < rows.count())
+      p.lse_of(rows.b, rows.head, rows.first_query + own) = shift;
   }
 }
+
+// The attention kernels quantize Q themselves, so that it crosses memory once. This is a warp's 16
+// rows from `row`. Where registers allow they are loaded at once, and other work can hide the wait.
+struct QueryRows {
+  static constexpr int kBlocks = kDim / 32;
+  static constexpr bool kAtOnce = kAligned && sizeof(QType) == 2;
+  Row<QType> sources[2];
+  Octet<QType> raw[kBlocks][2];
+
+  static DEVICE Row<QType> source(const Params& p, const Rows& rows, int row) {
+    return {rows.query(p, row), p.q_strides.channel, 4 * first_column(), rows.width(p, row)};
+  }
+  DEVICE QueryRows(const Params& p, const Rows& rows, int row)
+      : sources{source(p, rows, row + row_in_fragment(0)),
+                source(p, rows, row + row_in_fragment(1))} {
+    UNROLL
+    for (int block = 0; kAtOnce && block < kBlocks; ++block) load(block);
+  }
+  DEVICE void load(int block) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) raw[block][r] = sources[r].load(32 * block);
+  }
+
+  // Each thread gets, for its two rows, the factor from scores to log2 logits, but for K's scale.
+  DEVICE void quantize(const QueryFactors& factors, float sm_scale, QImage& image, int row,
+                       float (&scales)[2]) {
+    const u32 lane = ptx::opaque(threadIdx.x) % 32;
+    float x[kDim / 2] = {};
+    UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      if (!kAtOnce) load(block);
+      rotate(raw[block], factors.bits + 32 * block + 4 * first_column(), x + 16 * block, lane);
+    }
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float size = token_size(x, r);
+      // An infinite size gives NaN.
+      const float scale = ptx::max_nan(size * (1 / kQkLimit), kQkScaleFloor) + 0 * size;
+      const float factor = copysignf(ptx::reciprocal(scale), sm_scale);
+      UNROLL
+      for (int first = 0; first < kDim; first += 64)
+        store_channels(image, row + row_in_fragment(r), first, x + first / 2, r, factor);
+      scales[r] = scale * (fabsf(sm_scale) * kLog2E);
+    }
+  }
+};

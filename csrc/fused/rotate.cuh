@@ -21,15 +21,15 @@ DEVICE u16 rotation_factor(float power_of_two) {
 }
 
 // Lane 4g + t gives channels 8t to 8t + 7 of tokens g and g + 8, and those channels' factors. It
-// adds the rotated channels 8j + 2t + e of its token r to x[4j + 2r + e].
+// adds the rotated channels 8t + 2j + e of its token r to x[4j + 2r + e].
 template <class T>
 DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u32 lane) {
+  // The matrix's sign has a part that depends on the lane, and one that is known here.
   const u32 g = lane / 4, t = lane % 4;
   auto sign = [](u32 channel, u32 column) { return u32(__popc(channel & column)) << 31; };
+  const u32 own_signs = sign(2 * t, g) >> 16 | sign(2 * t + 1, g);
   const uint4 loaded = *reinterpret_cast<const uint4*>(factors);
-  u32 scaled[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
-  UNROLL
-  for (int w = 0; w < 4; ++w) scaled[w] ^= sign(2 * w, g) >> 16 | sign(2 * w + 1, g);
+  const u32 scaled[4] = {loaded.x, loaded.y, loaded.z, loaded.w};
 
   Octet<T> rest[2] = {tokens[0], tokens[1]};
   UNROLL
@@ -44,19 +44,17 @@ DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u3
         low = __float_as_uint(__uint_as_float(low) - ptx::unpack<bfloat16>(a[i], 0));
         high = __float_as_uint(__uint_as_float(high) - ptx::unpack<bfloat16>(a[i], 1));
       } else {
-        a[i] = words[i / 2];
+        a[i] = ptx::copy(words[i / 2]);
       }
     }
     UNROLL
     for (int j = 0; j < 4; ++j) {
-      const u32 flip = sign(t, j) >> 16 | sign(t, j);
-      u32 b[4], d[4];
+      u32 b[4];
       UNROLL
-      for (int i = 0; i < 4; ++i) b[i] = scaled[i] ^ flip, d[i] = __float_as_uint(x[4 * j + i]);
-      ptx::mma_16_bit<typename RotatedAs<T>::Type>(d, a, b);
-      ptx::mma_16_bit<typename RotatedAs<T>::Type>(d, a + 4, b + 2);
-      UNROLL
-      for (int i = 0; i < 4; ++i) x[4 * j + i] = __uint_as_float(d[i]);
+      for (int w = 0; w < 4; ++w)
+        b[w] = scaled[w] ^ own_signs ^ (0b0110 >> (w & j) & 1 ? 0x80008000 : 0);
+      ptx::mma_16_bit<typename RotatedAs<T>::Type>(x + 4 * j, a, b);
+      ptx::mma_16_bit<typename RotatedAs<T>::Type>(x + 4 * j, a + 4, b + 2);
     }
   }
 }

@@ -6,10 +6,10 @@
 
 namespace stats {
 
-constexpr int kThreads = 2 * kDim, kWarps = kThreads / 32;
+constexpr int kThreads = STATISTICS_THREADS, kWarps = kThreads / 32;
 constexpr int kLanes = kDim / 8;  // a row
 constexpr int kRowsAtOnce = kThreads / kLanes, kRows = kSamples / kRowsAtOnce;
-static_assert(kThreads >= kSamples, "a thread picks each sample");
+static_assert(kThreads >= kSamples && kThreads >= kDim, "a thread for each sample and channel");
 
 enum class Centring { none, all, off_zero };
 
@@ -165,7 +165,8 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
   __shared__ Shared shared;
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
-  if (blockIdx.x == 0 && threadIdx.x == 0) p.counter() = 0;
+  if (blockIdx.x == 0 && threadIdx.x == 0) p.counters() = {};
+  if (threadIdx.x == 0) p.runs_done(blockIdx.x / 3) = 0;
 
   const int b = blockIdx.x / 3 / p.kv_heads, kv_head = blockIdx.x / 3 % p.kv_heads, c = threadIdx.x;
   const Sequence sequence = p.sequence(b);
@@ -203,7 +204,7 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
     // The floor keeps the offset finite, and its rounding error below what V itself resolves.
     const float spread = fmaxf(v.level * ptx::exp2(v.excess_log2), fabsf(v.mean) * 0x1p-20f);
     const float factor = ptx::reciprocal(spread);
-    channels.v_mean[c] = v.mean, channels.v_spread[c] = spread;
+    channels.v.mean[c] = v.mean, channels.v.spread[c] = spread;
     channels.v_factor[c] = factor, channels.v_offset[c] = -v.mean * factor;
   }
 }

@@ -8,75 +8,82 @@
 //    row 8j + 2t + e holds channel 8t + 2j + e.
 #pragma once
 #include "fused/group.cuh"
-#include "ptx/sync.cuh"
+#include "fused/overlap.cuh"
 #include "rows.cuh"
 
 // A warp takes 32 keys by 32 channels, and a thread four keys by eight channels.
-DEVICE void transpose_pad_permute(const Params& p, const Group& group) {
+DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
   constexpr int kParts = kDim / 32;
-  __shared__ float sizes[kParts][kGroupKeys];
-  const int warp = threadIdx.x / 32, part = warp % kParts, octet = lane_index() % 4;
-  const int quad = warp / kParts * 8 + lane_index() / 4, channel = 32 * part + 8 * octet;
+  __shared__ Sizes<kParts> sizes;
+  const u32 thread = ptx::opaque(threadIdx.x) % kGroupThreads, warp = thread / 32;
+  const u32 part = warp % kParts, octet = thread % 4;
+  const u32 quad = warp / kParts * 8 + thread % 32 / 4, channel = 32 * part + 8 * octet;
   auto key = [&](int i) { return quad / 4 * 16 + quad % 4 * 2 + i % 2 + i / 2 * 8; };
+  const u32 scaled_key = warp / kParts * 32 + lane_index();
 
+  const Tokens<VType> tokens(p.v, p.v_strides, run, channel, p.head_dim);
   Octet<VType> raw[4];
-  UNROLL
-  for (int i = 0; i < 4; ++i)
-    raw[i] = Row<VType>(p.v + p.v_strides.of(group.b, group.kv_head, group.token(key(i))),
-                        p.v_strides.channel, channel, p.head_dim)
-                 .load();
-
-  ptx::wait_for_previous_kernel();
-  const bool all_live = group.all_live(p);
-  const Channels& channels = p.channels(group.b, group.kv_head);
-  float x[4][8], factor[8], offset[8];
-  load_floats(factor, channels.v_factor + channel);
-  load_floats(offset, channels.v_offset + channel);
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
-    float size = 0;
+  auto load = [&](u32 first_key) {
     UNROLL
-    for (int c = 0; c < 8; ++c) {
-      x[i][c] = raw[i][c] * factor[c] + offset[c];
-      size = ptx::max_nan(size, fabsf(x[i][c]));
-    }
-    size = across_lanes<MaxNan, 4>(size);
-    if (octet == i) sizes[part][key(i)] = size;
+    for (int i = 0; i < 4; ++i) raw[i] = tokens[first_key + key(i)].load();
+  };
+  load(run.begin);
+  wait_for_statistics(p);
+  __shared__ alignas(16) float factors[kDim], offsets[kDim];
+  if (const int c = threadIdx.x; c < kDim) {
+    const Channels& channels = p.channels(run.b, run.kv_head);
+    factors[c] = channels.v_factor[c], offsets[c] = channels.v_offset[c];
   }
   __syncthreads();
 
-  const GroupScaler<kParts> scaler(sizes, all_live, kVLimit, kVScaleFloor);
-  const int tile = group.tile(p), place = group.place_in_tile();
-  TileScales& scales = p.scales(tile);
-  UNROLL
-  for (int i = 0; i < 4; ++i) {
+  ROLLED
+  for (u32 first_key = run.begin; first_key < run.end; first_key += kGroupKeys) {
+    float x[4][8], factor[8], offset[8];
+    load_floats(factor, factors + channel);
+    load_floats(offset, offsets + channel);
+    UNROLL
+    for (int i = 0; i < 32; ++i)
+      x[i % 4][i / 4] = raw[i % 4][i / 4] * factor[i / 4] + offset[i / 4];
+    if (first_key + kGroupKeys < run.end) load(first_key + kGroupKeys);
+    float size[4] = {};
+    UNROLL
+    for (int i = 0; i < 32; ++i) size[i % 4] = ptx::max_nan(size[i % 4], fabsf(x[i % 4][i / 4]));
+    sizes.part(first_key, key(octet), part) = scatter_across_lanes<MaxNan>(size);
+    __syncthreads();
+
     // A scale of zero takes a token of zeros out of P, so that it adds not even a rounding error.
-    const bfloat16 scale = scaler.scale(key(i), true);
-    const float inverse = ptx::reciprocal(ptx::to_float(scale));
+    const KeyScale scale(run, sizes, first_key, scaled_key, kVLimit, kVScaleFloor, true);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float inverse = scale.inverse_of(key(i));
+      UNROLL
+      for (int c = 0; c < 8; ++c) {
+        x[i][c] = x[i][c] * inverse + kVOffset;
+        if (!kIntegerPv) x[i][c] = fmaxf(x[i][c], -kVLimit);  // NaN would spoil rows that mask it
+      }
+    }
+
+    const int tile = run.first_tile + first_key / kCtaK, place = first_key % kCtaK;
+    VImage& image = p.tile(tile).v;
     UNROLL
     for (int c = 0; c < 8; ++c) {
-      x[i][c] = x[i][c] * inverse + kVOffset;
-      if (!kIntegerPv) x[i][c] = fmaxf(x[i][c], -kVLimit);  // NaN would spoil rows that mask it
+      const int row = 2 * octet + c % 2, further = 32 * part + c / 2 * 8;
+      if constexpr (kPvBytes == 1) {
+        constexpr Format kFormat = kPvBytes == 1 ? kPvFormat : Format::uint8;
+        image.at<u32>(row, place + 4 * quad, further) =
+            ptx::pack4<kFormat>(x[0][c], x[1][c], x[2][c], x[3][c]);
+      } else {
+        image.at<u32>(row, 2 * (place + key(0)), further) = ptx::pack_halves(x[0][c], x[1][c]);
+        image.at<u32>(row, 2 * (place + key(2)), further) = ptx::pack_halves(x[2][c], x[3][c]);
+      }
     }
-    if (part == 0 && octet == i) scales.key[place + key(i)].v = scale;
-    if (i == 0 && threadIdx.x == 0) {
-      GroupScales& shared_scales = scales.group[place / kGroupKeys];
-      shared_scales.v_log2 = ptx::log2(ptx::to_float(scale));
-      shared_scales.v_inverse = inverse, shared_scales.v_uneven = !scaler.even;
-    }
-  }
-
-  VImage& image = p.tile(tile).v;
-  UNROLL
-  for (int c = 0; c < 8; ++c) {
-    const int row = 32 * part + c / 2 * 8 + 2 * octet + c % 2;
-    if constexpr (kPvBytes == 1) {
-      constexpr Format kFormat = kPvBytes == 1 ? kPvFormat : Format::uint8;
-      image.at<u32>(row, place + 4 * quad) =
-          ptx::pack4<kFormat>(x[0][c], x[1][c], x[2][c], x[3][c]);
-    } else {
-      image.at<u32>(row, 2 * (place + key(0))) = ptx::pack_halves(x[0][c], x[1][c]);
-      image.at<u32>(row, 2 * (place + key(2))) = ptx::pack_halves(x[2][c], x[3][c]);
+    if (part) continue;
+    TileScales& scales = p.scales(tile);
+    scales.key[place + scaled_key].v = scale.value;
+    if (threadIdx.x == 0) {
+      GroupScales& group = scales.group[place / kGroupKeys];
+      group.v_log2 = ptx::log2(ptx::to_float(scale.value));
+      group.v_inverse = scale.inverse, group.v_uneven = !scale.even;
     }
   }
 }

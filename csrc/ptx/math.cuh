@@ -43,8 +43,19 @@ DEVICE T opaque(T x) {
   return x;
 }
 
+template <class T>
+DEVICE T* opaque(T* x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
+// A value in a register of its own, by adding a zero that the assembler cannot see: all our grids
+// are flat. It would otherwise copy a word that lies in two groups of registers anew for each use.
+DEVICE u32 copy(u32 x) { return x + blockIdx.y; }
+
 // Keeps the compiler from putting off the work on a value.
 DEVICE void pin(float& x) { asm volatile("" : "+f"(x)); }
+DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)); }
 
 // The assembler moves no load across this, where it would otherwise hoist them until it spills.
 DEVICE void schedule_fence() { __syncwarp(); }
@@ -60,6 +71,24 @@ struct Max {
 struct MaxNan {
   DEVICE float operator()(float a, float b) const { return ptx::max_nan(a, b); }
 };
+
+// Combines each of N values over N neighbouring lanes. Lane i of those gets value i, which takes
+// fewer shuffles than giving all to all.
+template <class Op, int N>
+DEVICE float scatter_across_lanes(const float (&x)[N]) {
+  if constexpr (N == 1) {
+    return x[0];
+  } else {
+    const bool upper = lane_index() & N / 2;
+    float kept[N / 2];
+    UNROLL
+    for (int i = 0; i < N / 2; ++i) {
+      const float given = upper ? x[i] : x[i + N / 2];
+      kept[i] = Op()(upper ? x[i + N / 2] : x[i], __shfl_xor_sync(kWholeWarp, given, N / 2));
+    }
+    return scatter_across_lanes<Op>(kept);
+  }
+}
 
 // Combines the lanes whose indices differ in the bits from kFirst up to, but without, kEnd.
 template <class Op, int kEnd = 32, int kFirst = 1>

@@ -44,11 +44,17 @@ DEVICE void mma(u32* d, const u32* a, const u32* b) {
 
 // The same into float32, for operands of either 16-bit type.
 template <class T>
-DEVICE void mma_16_bit(u32* d, const u32* a, const u32* b) {
-  if constexpr (kSame<T, bfloat16>) MMA_WIDE("m16n8k16", "f32.bf16.bf16.f32");
-  else mma<Format::fp16, false>(d, a, b);
+DEVICE void mma_16_bit(float* d, const u32* a, const u32* b) {
+#define MMA_FLOAT(type)                                                      \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"          \
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};" \
+      : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3])                       \
+      : OPERANDS, "f"(d[0]), "f"(d[1]), "f"(d[2]), "f"(d[3]))
+  if constexpr (kSame<T, bfloat16>) MMA_FLOAT("bf16");
+  else MMA_FLOAT("f16");
 }
 
+#undef MMA_FLOAT
 #undef MMA_HALF
 #undef MMA_WIDE
 #undef OPERANDS

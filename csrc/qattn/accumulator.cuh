@@ -28,6 +28,7 @@ struct RunningSum<false> {
 
   DEVICE void weigh(const Probabilities& p) {
     if (outgrown) {
+      const bool empty = __all_sync(kWholeWarp, total[0] == 0 && total[1] == 0);  // the first tile
       float shrink[2];
       UNROLL
       for (int r = 0; r < 2; ++r) {
@@ -36,8 +37,10 @@ struct RunningSum<false> {
         reference[r] = raised, lead[r] = ptx::exp2(p.top[r] - raised);
         total[r] *= shrink[r], offsets[r] *= shrink[r];
       }
-      UNROLL
-      for (int i = 0; i < kDim / 2; ++i) sum[i] *= shrink[row_of(i)];
+      if (!empty) {
+        UNROLL
+        for (int i = 0; i < kDim / 2; ++i) sum[i] *= shrink[row_of(i)];
+      }
     }
     UNROLL
     for (int r = 0; r < 2; ++r) {

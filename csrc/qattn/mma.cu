@@ -6,7 +6,8 @@
 #include "qattn/output.cuh"
 
 static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragments of 16 rows");
-constexpr int kFragments = kWarpQ / 16, kThreads = 32 * kCtaQ / kWarpQ;
+constexpr int kFragments = kWarpQ / 16, kThreads = ATTENTION_THREADS;
+static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 
 struct Stage {
@@ -19,11 +20,14 @@ constexpr int kQAt = (kStages - kQInRegisters) * sizeof(Stage);
 static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QImage) <= SHARED_BYTES,
               "variants.py allots too little shared memory");
 
+// With two fragments a warp, no register is left to keep an address that follows from this.
+DEVICE u32 thread_index() { return kFragments > 1 ? ptx::opaque(threadIdx.x) : threadIdx.x; }
+
 // Each warp copies one stretch, so that its addresses differ by small constants.
 template <class T>
 DEVICE void start_copy(T& to, const T& from) {
   constexpr int kSteps = ceil_div(sizeof(T), 16 * kThreads);
-  const u32 first = 16 * (threadIdx.x / 32 * 32 * kSteps + lane_index());
+  const u32 thread = thread_index(), first = 16 * (thread / 32 * 32 * kSteps + thread % 32);
   const u8* source = reinterpret_cast<const u8*>(&from) + first;
   UNROLL
   for (int at = 0; at < 512 * kSteps; at += 512)
@@ -38,8 +42,7 @@ struct Operands {
   u32 base, own;
 
   DEVICE Operands(const Matrix& matrix, int first_row = 0) {
-    const int lane = (kFragments > 1 ? ptx::opaque(threadIdx.x) : threadIdx.x) % 32,
-              low = lane / 8 % 2, high = lane / 16;
+    const int lane = thread_index() % 32, low = lane / 8 % 2, high = lane / 16;
     base = ptx::shared_address(&matrix) + Matrix::unswizzled(first_row, 0);
     own = Matrix::offset(lane % 8 + 8 * (kFirst ? low : high), 16 * (kFirst ? high : low));
   }
@@ -121,17 +124,23 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const Item own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  __shared__ Item item;  // for later: the main loop has no registers to keep it in
+  // For later: the main loop has no registers for the item, nor with two fragments for its range.
+  __shared__ Item item;
+  __shared__ TileRange kept_range;
   if (threadIdx.x == 0) item = own;
+  if (threadIdx.x == 0 && kFragments > 1) kept_range = {p, own};
 
   float q_scales[kFragments][2];
   UNROLL
-  for (int f = 0; f < kFragments; ++f) quantize_queries(p, own.rows, row(f), q, q_scales[f]);
+  for (int f = 0; f < kFragments; ++f) {
+    start_lse(p, own.rows, row(f));
+    QueryRows(p, own.rows, row(f))
+        .quantize(own.rows.channels(p).q, p.scale, q, row(f), q_scales[f]);
+  }
   __syncthreads();
   Queries queries(q, row(0));
 
-  const TileRange range(p, own);
-
+  const TileRange own_range(p, own), &range = kFragments > 1 ? kept_range : own_range;
   int tile = range.skip_empty(range.begin), ahead = tile;
   auto fetch = [&](int stage) {
     if (ahead < range.end) {
@@ -156,16 +165,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       scores[i / kScores][i % kScores] = __float_as_uint(softmax::kScoreBias);
     queries.multiply(scores, q, row(0), stages[stage].tile.k);
 
-    const TilePlace place = range.place(tile);
+    const TilePlace place = range.place(tile, item.rows);
     Probabilities probabilities[kFragments];
     UNROLL
     for (int f = 0; f < kFragments; ++f) {
       auto mask = [&](auto& logits) {
         if (place.masked()) apply_mask(p, item.rows, row(f), place, logits);
       };
-      const TileScales& scales = stages[stage].scales;
-      softmax::of_tile(scores[f], scales, q_scales[f], {scales, q_scales[f], place.adds_bias()},
-                       mask, probabilities[f], [&] { results[f].compare(probabilities[f]); });
+      softmax::of_tile(
+          scores[f], stages[stage].scales, q_scales[f], place, [] {}, mask, probabilities[f],
+          [&] { results[f].compare(probabilities[f]); });
       results[f].weigh(probabilities[f]);
     }
 
@@ -173,5 +182,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (++stage == kStages) stage = 0;
   }
   UNROLL
-  for (int f = 0; f < kFragments; ++f) store_result(p, Item(item), row(f), results[f]);
+  for (int f = 0; f < kFragments; ++f)
+    store_result(p, Item(item), item.rows.channels(p).v, row(f), results[f]);
 }

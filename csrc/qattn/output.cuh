@@ -9,9 +9,9 @@
 struct ValueChannels {
   float mean[8], spread[8];
 
-  DEVICE void load(const Channels& channels, int first) {
-    load_floats(mean, channels.v_mean + first);
-    load_floats(spread, channels.v_spread + first);
+  DEVICE void load(const ValueSpreads& all, int first) {
+    load_floats(mean, all.mean + first);
+    load_floats(spread, all.spread + first);
   }
   DEVICE void restore(float (&x)[8]) const {
     UNROLL
@@ -19,11 +19,7 @@ struct ValueChannels {
   }
 };
 
-DEVICE QType* output_row(const Params& p, const Rows& rows, int query) {
-  return p.out + p.out_strides.of(rows.b, rows.head, rows.sequence.query_start + query);
-}
-
-// quantize_queries has left the first term there.
+// start_lse has left the first term there.
 DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float reference, float total) {
   if (!p.lse) return;
   float& lse = p.lse_of(rows.b, rows.head, query);
@@ -31,7 +27,8 @@ DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float refer
 }
 
 // `row` is the fragment's first within the block.
-DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator& result) {
+DEVICE void store_result(const Params& p, const Item& item, const ValueSpreads& spreads, int row,
+                         Accumulator& result) {
   const Rows& rows = item.rows;
   auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
   auto exists = [&](int r) { return query(r) < rows.sequence.queries; };
@@ -59,16 +56,15 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
     return;
   }
 
-  // No load can pass a store, so these run well ahead.
-  constexpr int kParts = kDim / 32, kAhead = kParts < 4 ? kParts : 4;
-  const Channels& channels = p.channels(rows.b, rows.kv_head);
+  // No load can pass a store, so these run ahead.
+  constexpr int kParts = kDim / 32, kAhead = 2;
   ValueChannels values[kAhead];
   UNROLL
-  for (int part = 0; part < kAhead; ++part) values[part].load(channels, channel(part));
+  for (int part = 0; part < kAhead; ++part) values[part].load(spreads, channel(part));
   result.finish();
 
-  QType* const out[2] = {output_row(p, rows, query(0)) + channel(0),
-                         output_row(p, rows, query(1)) + channel(0)};
+  QType* const out[2] = {rows.output(p, row + row_in_fragment(0)) + channel(0),
+                         rows.output(p, row + row_in_fragment(1)) + channel(0)};
   auto left = [&](int r) { return exists(r) ? p.head_dim - channel(0) : 0; };
   UNROLL
   for (int part = 0; part < kParts; ++part) {
@@ -78,7 +74,7 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
       values[part % kAhead].restore(x);
       store_octet(out[r], 32 * part, left(r), x);
     }
-    if (part + kAhead < kParts) values[part % kAhead].load(channels, channel(part + kAhead));
+    if (part + kAhead < kParts) values[part % kAhead].load(spreads, channel(part + kAhead));
   }
   UNROLL
   for (int r = 0; r < 2; ++r) {
@@ -90,10 +86,11 @@ DEVICE void store_result(const Params& p, const Item& item, int row, Accumulator
   }
 }
 
-constexpr int kMergeRows = 8, kMergeThreads = kMergeRows * kDim / 8;
+constexpr int kMergeRows = MERGE_THREADS / (kDim / 8);
+static_assert(kCtaQ % kMergeRows == 0, "a block merges rows of one item");
 
 // Merges the pieces of split items by their log-sum-exp. A thread takes eight channels of a row.
-extern "C" __global__ void __launch_bounds__(kMergeThreads)
+extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     merge_splits(const __grid_constant__ Params p) {
   const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
   const int row = blockIdx.x % (kCtaQ / kMergeRows) * kMergeRows + threadIdx.x / (kDim / 8);
@@ -103,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads)
   if (query >= rows.sequence.queries) return;
 
   ValueChannels values;
-  values.load(p.channels(rows.b, rows.kv_head), channel);
+  values.load(rows.channels(p).v, channel);
   float reference = -kFloatMax, total = 0, x[8] = {};
   UNROLL_BY(4)
   for (int part = 0; part < p.splits; ++part) {
@@ -123,6 +120,6 @@ extern "C" __global__ void __launch_bounds__(kMergeThreads)
   values.restore(x);
   UNROLL
   for (int i = 0; i < 8; ++i) x[i] = total == 0 ? 0 : x[i];
-  store_octet(output_row(p, rows, query), channel, p.head_dim, x);
+  store_octet(rows.output(p, row), channel, p.head_dim, x);
   if (channel == 0) finish_lse(p, rows, query, reference, total);
 }

@@ -2,6 +2,10 @@
 //
 // A block of queries of one head is one item. Those from `whole_items` on, which would leave most
 // of the GPU idle in the last wave, are cut into `splits` pieces by their keys.
+//
+// Heads go one after the other, so that their tiles stay in the L2 cache. In each, later queries go
+// first, since under a causal mask they take longest. The last `mixed_heads` take turns block by
+// block, so that the call ends on short items.
 #pragma once
 #include "params.cuh"
 
@@ -10,6 +14,7 @@ struct TilePlace {
   int first_key;
   bool on_edge;  // some of its keys lie beyond the last one, or the causal diagonal
   bool reads_mask;
+  bool one_group;  // the keys end in its first group
 
   DEVICE bool masked() const { return on_edge || reads_mask; }
   DEVICE bool adds_bias() const { return !kSame<MaskType, bool> && reads_mask; }
@@ -32,6 +37,7 @@ struct TileRange {
   int stored;  // where tile 0 lies in the workspace
   const Coverage* coverage;
 
+  TileRange() = default;
   DEVICE TileRange(const Params& p, const Item& item) {
     const Rows& rows = item.rows;
     const int keys = rows.sequence.keys;
@@ -51,7 +57,8 @@ struct TileRange {
     while (kHasMask && tile < end && coverage[tile] == Coverage::empty) ++tile;
     return tile;
   }
-  DEVICE TilePlace place(int tile) const {
-    return {tile * kCtaK, tile >= inner, kReadsMask && coverage[tile] == Coverage::mixed};
+  DEVICE TilePlace place(int tile, const Rows& rows) const {
+    return {tile * kCtaK, tile >= inner, kReadsMask && coverage[tile] == Coverage::mixed,
+            tile * kCtaK + kGroupKeys >= rows.sequence.keys};
   }
 };

@@ -5,7 +5,7 @@
 #pragma once
 #include "fragment.cuh"
 #include "ptx/convert.cuh"
-#include "workspace.cuh"
+#include "qattn/schedule.cuh"
 
 struct Probabilities {
   u32 words[kPWords];  // P, as the first operand of P times V
@@ -34,12 +34,15 @@ DEVICE u32 larger_score(u32 a, u32 b) {
   else return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
 }
 
-template <Format kFormat = kPvFormat>
+// P is zero in the groups after the first kUsed.
+template <int kUsed = kGroups, Format kFormat = kPvFormat>
 DEVICE void pack(const float (&p)[kScores], Probabilities& out) {
   out.rounded_sum[0] = out.rounded_sum[1] = 0;
   UNROLL
   for (int i = 0; i < kPWords; ++i) {
-    if constexpr (kFormat == Format::fp16) {
+    if (i >= kPWords * kUsed / kGroups) {
+      out.words[i] = 0;
+    } else if constexpr (kFormat == Format::fp16) {
       out.words[i] = ptx::pack_halves(p[2 * i], p[2 * i + 1]);
     } else {
       const int first = i / 2 * 8 + i % 2 * 2;
@@ -54,11 +57,12 @@ DEVICE void pack(const float (&p)[kScores], Probabilities& out) {
 struct Factors {
   float factor[kGroups][2], base[kGroups][2];  // from a biased score to its logit plus V's scale
   bool plain;                                  // the whole warp can take by_group
+  bool usual;                                  // and no mask applies
 
-  DEVICE Factors(const TileScales& scales, const float (&q_scale)[2], bool adds_bias) {
+  DEVICE Factors(const TileScales& scales, const float (&q_scale)[2], const TilePlace& place) {
     // Beyond this factor, a logit's rounding error could overflow P.
     constexpr float kLargestFactor = 1000 / (kQkLimit * kQkLimit);
-    u32 uneven = adds_bias;
+    u32 uneven = place.adds_bias();
     float largest = 0;
     UNROLL
     for (int g = 0; g < kGroups; ++g) {
@@ -73,8 +77,8 @@ struct Factors {
         ptx::pin(factor[g][r]), ptx::pin(base[g][r]);
       }
     }
-    plain = !__any_sync(kWholeWarp,
-                        (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor));
+    const bool odd = (uneven != 0) | (largest * fmaxf(q_scale[0], q_scale[1]) > kLargestFactor);
+    plain = !__any_sync(kWholeWarp, odd), usual = !__any_sync(kWholeWarp, odd | place.masked());
   }
 };
 
@@ -91,11 +95,12 @@ DEVICE u32 largest_score(const u32* own) {
   }
 }
 
+template <int kUsed>
 DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
   UNROLL
   for (int r = 0; r < 2; ++r) {
     UNROLL
-    for (int g = 0; g < kGroups; ++g) {
+    for (int g = 0; g < kUsed; ++g) {
       const u32 most = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
       const float group_top = __uint_as_float(most) * f.factor[g][r] + f.base[g][r];
       top[r] = fmaxf(g ? top[r] : -kFloatMax, group_top);
@@ -105,13 +110,15 @@ DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
 }
 
 // The usual tile: no bias is added and groups share their scales. The maximum is taken on raw
-// scores, and all scales fold into one multiply-add before the exponential.
+// scores, and all scales fold into one multiply-add before the exponential. It takes the first
+// kUsed groups.
+template <int kUsed = kGroups>
 DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f,
                      Probabilities& out) {
-  find_tops(scores, f, out.top);
+  find_tops<kUsed>(scores, f, out.top);
   float p[kScores];
   UNROLL
-  for (int g = 0; g < kGroups; ++g) {
+  for (int g = 0; g < kUsed; ++g) {
     float offset[2], sum[2];
     UNROLL
     for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.top[r]);
@@ -127,7 +134,7 @@ DEVICE void by_group(const Scores& scores, const TileScales& scales, const Facto
       out.sum[r] = g ? out.sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
   }
   out.gain[0] = out.gain[1] = 1;
-  pack(p, out);
+  pack<kUsed>(p, out);
 }
 
 // Any other tile: each key has its own scales, and `mask` may change any logit.
@@ -179,19 +186,30 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
   pack(p, out);
 }
 
-// `mask` is called on the scores of a plain tile, which it can only hide, or else on float logits.
-// `then` is called at the end of either path, whose exponentials leave time to spare.
-template <class Mask, class Then>
+// `wait` is called once before the scores are read, and as late as can be, to hide the choice of a
+// path. `mask` is called on the scores of a plain tile, which it can only hide, or else on float
+// logits. `then` is called at the end of either path, whose exponentials leave time to spare.
+template <class Wait, class Mask, class Then>
 DEVICE void of_tile(Scores& scores, const TileScales& scales, const float (&q_scale)[2],
-                    const Factors& factors, Mask mask, Probabilities& out, Then then) {
-  if (factors.plain) {
+                    const TilePlace& place, Wait wait, Mask mask, Probabilities& out, Then then) {
+  const Factors factors(scales, q_scale, place);
+  if (__builtin_expect(!factors.usual, false)) {
+    wait();
+    if (!factors.plain) {
+      by_key(scores, scales.key, q_scale, mask, out);
+      return then();
+    }
+    if (kGroups > 2 && place.one_group) {  // as AuraFlow's eight register tokens leave it
+      mask(scores);
+      by_group<1>(scores, scales, factors, out);
+      return then();
+    }
     mask(scores);
-    by_group(scores, scales, factors, out);
-    then();
   } else {
-    by_key(scores, scales.key, q_scale, mask, out);
-    then();
+    wait();
   }
+  by_group(scores, scales, factors, out);
+  then();
 }
 
 }  // namespace softmax

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from sageattn256 import arguments
 from sageattn256.architectures import ARCHITECTURES
 from sageattn256.backends.cuda import plan
-from sageattn256.backends.cuda.schedule import schedule
-from sageattn256.backends.cuda.variants import variants
+from sageattn256.backends.cuda.variants import COUNTERS_BYTES, variants
 from sageattn256.bench.shapes import GRID, MODELS, WIDE
 from sageattn256.recipe import PRECISIONS, Precision
 
@@ -86,7 +85,8 @@ def test_regions_are_aligned_apart_and_inside_the_workspace(call):
         (p.coverage_at, p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles),
         (p.live_at, live_planes * p.key_tiles * variant.tiles.cta_k // 8),
         (p.partials_at, partial_rows * variant.partial_bytes),
-        (p.counter_at, 4),
+        (p.counters_at, COUNTERS_BYTES),
+        (p.runs_done_at, 4 * p.batch * p.kv_heads),
     ]
     for (start, length), (following, _) in pairwise([*sorted(used), (size, 0)]):
         assert start % 16 == 0 and 0 <= start <= following - length
@@ -104,39 +104,19 @@ def test_items_cover_every_block_of_queries_once(call):
 
 
 @seeded_examples
-@given(
-    st.integers(1, 1000),
-    st.integers(1, 10**6),
-    st.integers(1, 200),
-    st.booleans(),
-    st.integers(0, 2000),
-)
-def test_a_schedule_splits_less_than_a_wave_and_keeps_to_its_memory(
-    blocks, keys, processors, uneven, most_pieces
-):
-    whole, splits, pieces = schedule(blocks, keys, processors, uneven, most_pieces)
-    assert 0 <= whole <= blocks and blocks - whole < processors
-    assert pieces == (blocks - whole) * splits <= most_pieces
-    assert (splits > 1) == (pieces > 0)
+@given(calls())
+def test_the_pre_pass_has_runs_for_every_kv_head(call):
+    p, *_ = call
+    assert p.early_runs > 0 and 1 <= p.mixed_heads <= p.batch * p.heads
+    assert (p.late_runs > 0) == (p.staying > 0) == (p.early_planes < p.batch * p.kv_heads)
 
 
-@pytest.mark.parametrize(("blocks", "whole"), [(1, 0), (8, 0), (3 * 132 + 12, 3 * 132)])
-def test_a_nearly_empty_wave_is_split_over_many_processors(blocks, whole):
-    found = schedule(blocks, 100_000, 132, False, 10**6)
-    assert found.whole == whole and 132 / 2 < found.pieces <= 132
-
-
-@pytest.mark.parametrize(
-    ("blocks", "keys", "uneven"),
-    [
-        pytest.param(2 * 132, 100_000, False, id="full waves"),
-        pytest.param(2 * 132 - 1, 4096, False, id="a nearly full wave"),
-        pytest.param(132 + 1, 100_000, True, id="no waves"),
-        pytest.param(1, 600, False, id="few keys"),
-    ],
-)
-def test_nothing_is_split_where_it_cannot_pay(blocks, keys, uneven):
-    assert schedule(blocks, keys, 132, uneven, 10**6) == (blocks, 1, 0)
+def test_an_overlapping_pre_pass_fits_the_gpu_at_once():
+    x = meta(2, 12, 4360, 256)
+    p, variant, _ = planned((ARCHITECTURES[9, 0], "hopper"), x, x)
+    assert (
+        p.staying and 0.9 < 2 * p.early_planes * p.early_runs / 132 / variant.quantize_blocks <= 1
+    )
 
 
 def test_one_query_against_many_keys_is_split():

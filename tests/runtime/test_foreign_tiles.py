@@ -67,4 +67,5 @@ def test_borrowed_tiles_reach_the_launch_of_a_shape_that_ran_before(borrow, monk
     MMA.check(q, k, v)
     (attention,) = [step for step in steps if step.shared_bytes]
     assert attention.blocks == 2 * len(range(0, 300, expected.tiles.cta_q))
-    assert (attention.threads, attention.shared_bytes) == (expected.threads, expected.shared_bytes)
+    assert attention.threads == expected.threads["attention"]
+    assert attention.shared_bytes == expected.shared_bytes

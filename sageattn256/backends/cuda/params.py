@@ -5,10 +5,11 @@ import struct
 
 _POINTERS = "q k v out lse mask query_starts key_starts workspace"
 _STRIDES = "q_strides k_strides v_strides out_strides mask_strides"
-_OFFSETS = "tiles_at scales_at channels_at coverage_at live_at partials_at counter_at"
+_OFFSETS = "tiles_at scales_at channels_at coverage_at live_at partials_at counters_at runs_done_at"
 _COUNTS = (
     "batch heads kv_heads heads_a_kv_head queries keys head_dim packed_queries packed_keys "
-    "query_blocks key_tiles mask_batches mask_heads mask_blocks whole_items splits items causal"
+    "query_blocks key_tiles mask_batches mask_heads mask_blocks live_cleared "
+    "whole_items splits items mixed_heads early_planes early_runs late_runs staying causal"
 )
 
 

@@ -12,10 +12,11 @@ from ...problem import Operand, Problem, Tensors
 from ...recipe import Precision
 from ...runtime import driver
 from .params import Arguments, Params, set_pointers
-from .schedule import schedule
-from .variants import Variant
+from .schedule import Work, schedule
+from .variants import COUNTERS_BYTES, MERGE_ROWS, Variant
 
-_MERGE_ROWS = 8
+# Groups of keys in a run. Short runs even out a short kernel, and long ones start less often.
+_SHORT_RUN, _LONG_RUN = 2, 16
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -80,14 +81,39 @@ def describe(problem: Problem, variant: Variant, processors: int) -> Params:
         p.mask_batches = p.batch if strides[0] or problem.packed else 1
         p.mask_heads = p.heads if strides[1] else 1
         p.mask_blocks = p.query_blocks if strides[2] else 1
+        one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads and not problem.packed
+        p.live_cleared = not one_writer
+    _spread_work(p, problem, variant, processors)
+    return p
 
+
+def _spread_work(p: Params, problem: Problem, variant: Variant, processors: int) -> None:
     # Pieces may take half the memory of K's and V's tiles, which bounds the whole workspace.
     room = _stored_tiles(p, problem, variant) * variant.tile_bytes // 2
-    most_pieces = room // (min(p.queries, tiles.cta_q) * variant.partial_bytes)
-    blocks, uneven = p.batch * p.heads * p.query_blocks, problem.causal or problem.packed
-    p.whole_items, p.splits, pieces = schedule(blocks, p.keys, processors, uneven, most_pieces)
-    p.items = p.whole_items + pieces
-    return p
+    work = Work(
+        planes=p.batch * p.kv_heads,
+        blocks=p.batch * p.heads * p.query_blocks,
+        keys=p.keys,
+        processors=processors,
+        most_pieces=room // (min(p.queries, variant.tiles.cta_q) * variant.partial_bytes),
+        uneven=problem.causal or problem.packed,
+    )
+    # Narrower heads are quantized no faster apart, and packed sequences hide their amount of work.
+    may_overlap = variant.backend == "hopper" and variant.head_dim == 256 and not problem.packed
+    chosen = schedule(work, may_overlap and variant.quantize_blocks > 1)
+    p.whole_items, p.splits = work.blocks - chosen.split_blocks, chosen.splits
+    p.items = p.whole_items + chosen.split_blocks * chosen.splits
+    # Two waves of causal blocks take as long as the longest block.
+    two_waves = min(p.batch * p.heads, _ceil_div(2 * processors, p.query_blocks))
+    p.mixed_heads = two_waves if problem.causal else 1
+
+    p.early_planes, p.staying = chosen.early_planes, chosen.staying
+    groups = p.key_tiles * variant.tiles.cta_k // variant.group_keys
+    if chosen.staying:  # attention can start only once all blocks have
+        p.early_runs = processors * variant.quantize_blocks // (2 * chosen.early_planes)
+        p.late_runs = _ceil_div(groups, _LONG_RUN)
+    else:
+        p.early_runs = _ceil_div(groups, _SHORT_RUN)
 
 
 def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
@@ -118,9 +144,7 @@ class Plan:
         architecture = architectures.ARCHITECTURES[gpu.major, gpu.minor]
         variant = choose_variant(architecture, backend, problem, precision)
         p = describe(problem, variant, gpu.multi_processor_count)
-        # classify_mask ORs into the bits of live keys, unless each word has only one writer.
-        one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads and not problem.packed
-        self._words_to_clear = 0 if one_writer else _live_words(p, variant)
+        self._words_to_clear = _live_words(p, variant) if p.live_cleared else 0
         self._workspace_bytes = _lay_out(p, problem, variant)
         self._live_at: int = p.live_at
         self._arguments = bytes(Arguments(params=p))
@@ -174,7 +198,8 @@ def _lay_out(p: Params, problem: Problem, variant: Variant) -> int:
         "coverage": p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles,
         "live": 4 * _live_words(p, variant),
         "partials": partials * variant.partial_bytes,
-        "counter": 4,
+        "counters": COUNTERS_BYTES,
+        "runs_done": 4 * p.batch * p.kv_heads,
     }.items():
         setattr(p, f"{region}_at", end)
         end += _ceil_div(size, 128) * 128
@@ -182,17 +207,15 @@ def _lay_out(p: Params, problem: Problem, variant: Variant) -> int:
 
 
 def _steps(p: Params, variant: Variant, device: int, processors: int) -> list[driver.Step]:
-    """Blocks and threads as each kernel's source describes them."""
-    tiles, dim, planes = variant.tiles, variant.head_dim, p.batch * p.kv_heads
-    groups = planes * p.key_tiles * tiles.cta_k // variant.group_keys
     resident = min(p.items, processors) if variant.backend == "hopper" else p.items
-    split_blocks = (p.items - p.whole_items) // p.splits
+    split_rows = (p.items - p.whole_items) // p.splits * variant.tiles.cta_q
+    threads = variant.threads
     grids = {
-        "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, 512, 0),
-        "statistics": (3 * planes, 2 * dim, 0),
-        "quantize_kv": (2 * groups, variant.group_keys * dim // 32, 0),
-        f"{variant.backend}_attention": (resident, variant.threads, variant.shared_bytes),
-        "merge_splits": (split_blocks * tiles.cta_q // _MERGE_ROWS, _MERGE_ROWS * dim // 8, 0),
+        "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, threads["classify"], 0),
+        "statistics": (3 * p.batch * p.kv_heads, threads["statistics"], 0),
+        "quantize_kv": (2 * p.early_planes * p.early_runs, threads["quantize"], 0),
+        f"{variant.backend}_attention": (resident, threads["attention"], variant.shared_bytes),
+        "merge_splits": (split_rows // MERGE_ROWS, threads["merge"], 0),
     }
     functions = _functions(variant, device)
     return [driver.Step(functions[name], *grid) for name, grid in grids.items() if grid[0]]

@@ -12,6 +12,9 @@ from ...recipe import Precision
 from ...runtime import nvrtc
 from .params import Params
 
+COUNTERS_BYTES = 136
+MERGE_ROWS = 8  # a block
+
 _RECIPE_CONSTANTS = (
     "SAMPLES",
     "OUTLIER_LOG2",
@@ -62,7 +65,7 @@ class Variant:
 
     @property
     def group_keys(self) -> int:
-        """CTA_SIZE: the keys that a block of the pre-pass takes, and that share a scale."""
+        """CTA_SIZE: the keys that a block of the pre-pass takes at once, and that share a scale."""
         return 32 if self.head_dim == 256 else self.tiles.cta_k
 
     @property
@@ -98,9 +101,22 @@ class Variant:
         return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
 
     @property
-    def threads(self) -> int:
+    def threads(self) -> dict[str, int]:
+        """A block's threads, for each kernel."""
         producer = 128 if self.backend == "hopper" else 0
-        return 32 * self.tiles.cta_q // self.tiles.warp_q + producer
+        return {
+            "classify": 512,
+            "statistics": 2 * self.head_dim,
+            "quantize": self.group_keys * self.head_dim // 32,
+            "attention": 32 * self.tiles.cta_q // self.tiles.warp_q + producer,
+            "merge": MERGE_ROWS * self.head_dim // 8,
+        }
+
+    @property
+    def quantize_blocks(self) -> int:
+        """Blocks of quantize_kv that a multiprocessor surely holds, at 80 registers a thread."""
+        lean = self.backend == "hopper" and self.aligned and torch.float32 not in self.dtypes[1:]
+        return 768 // self.threads["quantize"] if lean else 1
 
     def defines(self) -> dict[str, object]:
         """The macros that csrc/config.cuh reads."""
@@ -112,6 +128,8 @@ class Variant:
             "WARP_Q": self.tiles.warp_q,
             "STAGES": self.tiles.stages,
             "CTA_SIZE": self.group_keys,
+            **{f"{kernel.upper()}_THREADS": count for kernel, count in self.threads.items()},
+            "QUANTIZE_BLOCKS": self.quantize_blocks,
             "Q_IN_REGISTERS": int(self.q_in_registers),
             **{f"{x}_TYPE": _name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
             "MASK_TYPE": _name(self.mask_dtype or torch.bool),
@@ -133,6 +151,7 @@ class Variant:
             "TILE_SCALES_BYTES": self.tile_scales_bytes,
             "CHANNELS_BYTES": self.channels_bytes,
             "PARTIAL_BYTES": self.partial_bytes,
+            "COUNTERS_BYTES": COUNTERS_BYTES,
             "SHARED_BYTES": self.shared_bytes,
         }
 
