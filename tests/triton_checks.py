@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 import triton_interpreter
-from support import shifted
+from support import exact_lse, shifted
 
 from sageattn256 import arguments, recipe, sageattn, sageattn_varlen
 from sageattn256.accuracy import exact_attention, relative_error
@@ -73,8 +73,7 @@ def test_causal_grouped_heads_with_a_negative_scale_and_their_lse():
     k += 3
     out, lse = attend(q, k, v, is_causal=True, sm_scale=-0.2, return_lse=True)
     assert relative_error(out, exact_attention(q, k, v, is_causal=True, sm_scale=-0.2)) < 0.02
-    logits = (q.double() @ k.double().mT * -0.2).masked_fill(torch.ones(200, 200).triu(1) > 0, -1e9)
-    assert (lse - logits.logsumexp(-1)).abs().max() < 0.05
+    assert (lse - exact_lse(q, k, is_causal=True, sm_scale=-0.2)).abs().max() < 0.05
 
 
 def test_mixed_dtypes_and_any_strides():

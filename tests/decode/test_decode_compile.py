@@ -3,8 +3,6 @@
 import multiprocessing
 import os
 import re
-import subprocess
-import tempfile
 import types
 from concurrent.futures import ProcessPoolExecutor
 
@@ -21,6 +19,7 @@ def compile_a_call(capability, shared_bytes, q_len):
     """(PTX, stack bytes, shared bytes) of each kernel that a call launches. Patches Triton."""
     os.environ.pop("TRITON_INTERPRET", None)
     import triton
+    from triton_compiler import resources
 
     from sageattn256.decode import launch
 
@@ -38,12 +37,7 @@ def compile_a_call(capability, shared_bytes, q_len):
     def compile_only(function, grid):
         def run(*args, **kwargs):
             kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
-            with tempfile.NamedTemporaryFile() as cubin:
-                cubin.write(kernel.asm["cubin"])
-                cubin.flush()
-                tool = triton.knobs.nvidia.cuobjdump.path
-                usage = subprocess.check_output([tool, "-res-usage", cubin.name], text=True)
-            stack = int(re.search(r"STACK:(\d+)", usage)[1])
+            _, stack = resources(kernel)
             results.append((kernel.asm["ptx"], stack, kernel.metadata.shared))
 
         return run
