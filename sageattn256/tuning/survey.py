@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..integrations.diffusers_hooks import denoisers, intercept
+from ..integrations.diffusers.hooks import denoisers, intercept
 from ..profile import Call
 
 

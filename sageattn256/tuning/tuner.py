@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..integrations.diffusers_hooks import denoisers, intercept
+from ..integrations.diffusers.hooks import denoisers, intercept
 from ..profile import Denoiser
 from ..recipe import check_options
 from .measure import Measurer

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ..stats import Repeat
+from ...stats import Repeat
 
 
 class Attend:

@@ -12,10 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import UnsupportedError
-from ..sdpa import needs_gradients
-from . import diffusers_scope as scope
-from .diffusers_layer import Layer
+from ...errors import UnsupportedError
+from ...sdpa import needs_gradients
+from . import scope
+from .layer import Layer
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 _ENTRY = "_templated_context_parallel_attention"

@@ -10,7 +10,7 @@ from sageattn256 import patch_diffusers
 from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.bench import models
 from sageattn256.bench.families import Family
-from sageattn256.integrations.diffusers_hooks import intercept
+from sageattn256.integrations.diffusers.hooks import intercept
 from sageattn256.router import NO_GPU
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from tiny_models import Block, step, tiny
 
 from sageattn256 import UnsupportedError, patch_diffusers, router, sageattn
-from sageattn256.integrations.diffusers_hooks import denoisers, intercept
-from sageattn256.integrations.diffusers_layer import CHOSEN_EXACT, NOT_TUNED
+from sageattn256.integrations.diffusers.hooks import denoisers, intercept
+from sageattn256.integrations.diffusers.layer import CHOSEN_EXACT, NOT_TUNED
 from sageattn256.profile import Profile, ProfileError
 from sageattn256.recipe import Precision
 

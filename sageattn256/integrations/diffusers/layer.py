@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..profile import Profile
-from ..router import Router
-from ..stats import Repeat, layer_family
-from .diffusers_scope import Attend
+from ...profile import Profile
+from ...router import Router
+from ...stats import Repeat, layer_family
+from .scope import Attend
 
 CHOSEN_EXACT = "the profile's choice"
 NOT_TUNED = "not in the profile"

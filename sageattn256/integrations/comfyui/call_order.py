@@ -1,7 +1,7 @@
 """A profile from diffusers, applied in a host whose modules have other names."""
 
-from ..profile import Profile, ProfileError
-from ..recipe import Precision
+from ...profile import Profile, ProfileError
+from ...recipe import Precision
 
 
 class CallOrder:

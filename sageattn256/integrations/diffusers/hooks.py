@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from . import diffusers_scope as scope
+from . import scope
 
 # Takes the layer's name, then all eight of torch's arguments by position.
 Handler = Callable[..., Tensor | None]

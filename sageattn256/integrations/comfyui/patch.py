@@ -1,4 +1,4 @@
-"""Quantized attention for one ComfyUI model. Imports nothing from ComfyUI."""
+"""`patch_comfyui`: quantized attention for one ComfyUI model."""
 
 import logging
 import os
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..profile import Profile, as_profile
-from ..router import Router
-from ..stats import Stats
-from .comfyui_profile import CallOrder
+from ...profile import Profile, as_profile
+from ...router import Router
+from ...stats import Stats
+from .call_order import CallOrder
 
 logger = logging.getLogger("sageattn256")
 

@@ -23,7 +23,7 @@ from sageattn256.accuracy import relative_error
 from sageattn256.profile import Profile
 from sageattn256.recipe import Precision
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PACK = ROOT / "examples" / "comfyui_node"
 STEPS, LAYERS = 4, 3
 CLOSE = 0.002

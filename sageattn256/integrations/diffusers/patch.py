@@ -3,12 +3,12 @@
 import os
 from typing import Any
 
-from ..profile import Profile, as_profile
-from ..router import Router
-from ..stats import Stats
-from . import diffusers_parallel
-from .diffusers_hooks import Interception, denoisers
-from .diffusers_layer import Layer
+from ...profile import Profile, as_profile
+from ...router import Router
+from ...stats import Stats
+from . import parallel
+from .hooks import Interception, denoisers
+from .layer import Layer
 
 
 class Patch(Interception):
@@ -17,11 +17,11 @@ class Patch(Interception):
     def __init__(self, pipe: Any, router: Router, profile: Profile | None) -> None:
         super().__init__(pipe, lambda name: Layer(name, router, profile))
         self.stats: Stats = router.stats
-        diffusers_parallel.install(self)
+        parallel.install(self)
 
     def undo(self) -> None:
         super().undo()
-        diffusers_parallel.uninstall(self)
+        parallel.uninstall(self)
         self.stats._release_token()
 
 

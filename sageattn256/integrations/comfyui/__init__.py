@@ -1,0 +1,5 @@
+"""Quantized attention in ComfyUI. Imports nothing from ComfyUI."""
+
+from .patch import KEY, NO_CALLS, SLOT, patch_comfyui, summary
+
+__all__ = ["KEY", "NO_CALLS", "SLOT", "patch_comfyui", "summary"]

@@ -1,0 +1,5 @@
+"""Quantized attention in diffusers' pipelines, and in any torch module."""
+
+from .patch import Patch, patch_diffusers
+
+__all__ = ["Patch", "patch_diffusers"]
