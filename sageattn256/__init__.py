@@ -8,7 +8,7 @@ from .compat import (
     sageattn_qk_int8_pv_fp16_triton,
 )
 from .decode import decode_attention, plan_decode
-from .errors import SetupError, UnsupportedError
+from .errors import SelfCheckError, SetupError, UnsupportedError
 from .integrations.diffusers import patch_diffusers
 from .router import scaled_dot_product_attention
 from .tuning import tune
@@ -16,6 +16,7 @@ from .tuning import tune
 __version__ = "0.1.0"
 
 __all__ = [
+    "SelfCheckError",
     "SetupError",
     "UnsupportedError",
     "decode_attention",

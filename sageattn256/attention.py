@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import operator
-from .arguments import PACKED, check_choice
+from .arguments import PACKED
 from .errors import UnsupportedError
+from .keywords import resolve
 
 
 def sageattn(
@@ -27,6 +28,7 @@ def sageattn(
     pv_dtype: str | None = None,
     qk_dtype: str | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Any:
     """Quantized attention, for any head_dim up to 256.
 
@@ -41,10 +43,14 @@ def sageattn(
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".
         backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
+        keywords: torch's and FlashAttention's. `scale`, `softmax_scale` and `causal` are honoured.
+            The others, such as `dropout_p`, raise unless their value asks for nothing.
 
     Returns:
         The output, in q's dtype and layout; with `return_lse`, the output and the LSE.
     """
+    if keywords:
+        is_causal, sm_scale = resolve(keywords, is_causal, sm_scale)
     if tensor_layout != "HND" and tensor_layout != "NHD":
         raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
     if sm_scale is not None and type(sm_scale) is not float:
@@ -72,6 +78,7 @@ def sageattn_varlen(
     pv_dtype: str | None = None,
     qk_dtype: str | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Tensor:
     """`sageattn` over sequences packed into (tokens, heads, head_dim) tensors.
 
@@ -80,7 +87,7 @@ def sageattn_varlen(
     max_seqlen_k), by position within the sequence. `smooth_k` has no effect: K's mean is always
     taken out, which changes nothing but the rounding error.
     """
-    check_choice("smooth_k", smooth_k, (True, False))
+    is_causal, sm_scale = resolve({"smooth_k": smooth_k, **keywords}, is_causal, sm_scale)
     for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")

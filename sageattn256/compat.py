@@ -2,14 +2,14 @@
 
 Here a name selects the formats alone. Each function runs on the device's best backend, whatever
 its suffix. `qk_quant_gran`, `quantization_backend`, `smooth_k` and `smooth_v` are checked and have
-no effect: they choose between ways of rounding, and the recipe has one.
+no effect: they choose between ways of rounding, and the recipe has one. Further keywords go to
+`sageattn`.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from .arguments import check_choice
 from .attention import sageattn
 
 
@@ -26,12 +26,12 @@ def sageattn_qk_int8_pv_fp16_triton(
     return_lse: bool = False,
     *,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Any:
     """`sageattn` with FP16 P and V. `quantization_backend` and `smooth_k` have no effect."""
-    check_choice("quantization_backend", quantization_backend, ("triton", "cuda"))
-    check_choice("smooth_k", smooth_k, (True, False))
+    keywords.update(quantization_backend=quantization_backend, smooth_k=smooth_k)
     call = (q, k, v, tensor_layout, is_causal, sm_scale, return_lse)
-    return sageattn(*call, attn_mask=attn_mask, pv_dtype="fp16", backend=backend)
+    return sageattn(*call, attn_mask=attn_mask, pv_dtype="fp16", backend=backend, **keywords)
 
 
 def sageattn_qk_int8_pv_fp16_cuda(
@@ -49,13 +49,13 @@ def sageattn_qk_int8_pv_fp16_cuda(
     *,
     attn_mask: Tensor | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Any:
     """`sageattn` with FP16 P and V. `qk_quant_gran`, `smooth_k` and `smooth_v` have no effect."""
-    _check_unused(qk_quant_gran, smooth_k, smooth_v)
+    keywords.update(qk_quant_gran=qk_quant_gran, smooth_k=smooth_k, smooth_v=smooth_v)
+    keywords.update(attn_mask=attn_mask, pv_accum_dtype=pv_accum_dtype, backend=backend)
     call = (q, k, v, tensor_layout, is_causal, sm_scale, return_lse)
-    return sageattn(
-        *call, attn_mask=attn_mask, pv_dtype="fp16", pv_accum_dtype=pv_accum_dtype, backend=backend
-    )
+    return sageattn(*call, pv_dtype="fp16", **keywords)
 
 
 def sageattn_qk_int8_pv_fp8_cuda(
@@ -73,13 +73,13 @@ def sageattn_qk_int8_pv_fp8_cuda(
     *,
     attn_mask: Tensor | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Any:
     """`sageattn` with FP8 P and V. `qk_quant_gran`, `smooth_k` and `smooth_v` have no effect."""
-    _check_unused(qk_quant_gran, smooth_k, smooth_v)
+    keywords.update(qk_quant_gran=qk_quant_gran, smooth_k=smooth_k, smooth_v=smooth_v)
+    keywords.update(attn_mask=attn_mask, pv_accum_dtype=pv_accum_dtype, backend=backend)
     call = (q, k, v, tensor_layout, is_causal, sm_scale, return_lse)
-    return sageattn(
-        *call, attn_mask=attn_mask, pv_dtype="fp8", pv_accum_dtype=pv_accum_dtype, backend=backend
-    )
+    return sageattn(*call, pv_dtype="fp8", **keywords)
 
 
 def sageattn_qk_int8_pv_fp8_cuda_sm90(
@@ -96,15 +96,10 @@ def sageattn_qk_int8_pv_fp8_cuda_sm90(
     *,
     attn_mask: Tensor | None = None,
     backend: str | None = None,
+    **keywords: Any,
 ) -> Any:
     """`sageattn` with FP8 P and V. `qk_quant_gran` and `smooth_k` have no effect."""
     call = (q, k, v, tensor_layout, is_causal, qk_quant_gran, sm_scale, pv_accum_dtype, smooth_k)
     return sageattn_qk_int8_pv_fp8_cuda(
-        *call, return_lse=return_lse, attn_mask=attn_mask, backend=backend
+        *call, return_lse=return_lse, attn_mask=attn_mask, backend=backend, **keywords
     )
-
-
-def _check_unused(qk_quant_gran: str, smooth_k: bool, smooth_v: bool) -> None:
-    check_choice("qk_quant_gran", qk_quant_gran, ("per_thread", "per_warp"))
-    check_choice("smooth_k", smooth_k, (True, False))
-    check_choice("smooth_v", smooth_v, (True, False))

@@ -14,3 +14,7 @@ class UnsupportedError(ValueError):
 
 class SetupError(RuntimeError):
     """NVRTC or the NVIDIA driver is missing or too old. The message says what mends it."""
+
+
+class SelfCheckError(RuntimeError):
+    """A compiled kernel failed its comparison with float64. The message says what to report."""

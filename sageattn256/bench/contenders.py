@@ -73,9 +73,9 @@ def peers() -> dict[str, Contender]:
         if importlib.util.find_spec(module):
             found["FA3 bf16"] = partial(_flash3, module, False)
             found["FA3 FP8, kernel only"] = partial(_flash3, module, True)
-    # Our own alias has this name too, but none of SageAttention's modules.
+    # Our own alias has this name too. SageAttention's source does not mention us.
     sage = importlib.util.find_spec("sageattention")
-    if sage and sage.origin and Path(sage.origin).with_name("core.py").exists():
+    if sage and sage.origin and OURS.encode() not in Path(sage.origin).read_bytes():
         found["SageAttention"] = _sageattention
     if importlib.util.find_spec("comfy_kitchen"):
         found["comfy-kitchen"] = _comfy_kitchen

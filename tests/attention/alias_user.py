@@ -4,6 +4,7 @@ import inspect
 import sys
 
 import sageattention
+import sageattention.core
 import torch
 from diffusers import FluxTransformer2DModel
 
@@ -71,4 +72,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         found = {"diffusers": through_diffusers(), "comfyui": as_comfyui_calls_it()}
     found["refusals"] = [refusal(dropout_p=0.1), refusal(smooth_k="no"), refusal(pv_dtype="fp4")]
+    found["core"] = [getattr(sageattention.core, name).__name__ for name in sageattention.__all__]
     torch.save(found, sys.argv[1])

@@ -50,8 +50,7 @@ def test_a_meaningless_call_is_a_value_error(changes, message):
         ({"attn_mask": [True]}, r"attn_mask must be a tensor, got \[True\]"),
         ({"sm_scale": "0.1"}, "sm_scale.*'0.1'"),
         ({"sm_scale": torch.ones(2)}, r"sm_scale.*\[1., 1.\]"),
-        ({"dropout_p": 0.1}, "dropout_p"),
-        ({"smooth_k": False}, "smooth_k"),
+        ({"dropout": 0.1}, "dropout"),
     ],
 )
 def test_a_wrong_type_or_unknown_keyword_is_a_type_error(changes, message):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import HARD, assert_close
 
+import sageattn256
 from sageattn256.accuracy import exact_attention, relative_error
 
 HERE = Path(__file__).parent
@@ -50,3 +51,8 @@ def test_comfyuis_call_keeps_its_mask(found):
 def test_other_keywords_are_checked_not_swallowed(found):
     for message, shown in zip(found["refusals"], ["dropout_p", "'no'", "'fp4'"], strict=True):
         assert shown in message
+
+
+def test_the_core_module_has_the_six_functions(found):
+    assert found["core"] == [name for name in sageattn256.__all__ if name.startswith("sageattn")]
+    assert len(found["core"]) == 6

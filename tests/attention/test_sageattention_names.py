@@ -67,7 +67,7 @@ every_name = pytest.mark.parametrize("name", MEANS, ids=["fp16 t", "fp16", "fp8"
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_parameters_have_sageattentions_order_and_defaults(name):
     found = inspect.signature(getattr(sageattn256, name)).parameters
-    positional = [(p.name, p.default) for p in found.values() if p.kind is not p.KEYWORD_ONLY]
+    positional = [(p.name, p.default) for p in found.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert positional == [*((x, REQUIRED) for x in "qkv"), *PARAMETERS[name].items()]
     assert "attn_mask" in found
     assert name in sageattn256.__all__
@@ -108,12 +108,6 @@ def test_parameters_without_effect_are_still_checked(name, parameter):
     assert_same_bits(function(*arguments, **{parameter: UNUSED[parameter]}), function(*arguments))
     with pytest.raises(ValueError, match=f"{parameter} must be one of.*'other'"):
         function(*arguments, **{parameter: "other"})
-
-
-@every_name
-def test_unknown_keywords_are_an_error(name):
-    with pytest.raises(TypeError, match="dropout_p"):
-        getattr(sageattn256, name)(*qkv(), dropout_p=0.1)
 
 
 @every_name

@@ -143,7 +143,6 @@ def test_failing_peers_lose_no_other_result(command, install):
         {
             "comfy_kitchen.py": works_once,
             "sageattention/__init__.py": "raise ImportError('undefined symbol')",
-            "sageattention/core.py": "",
             "flash_attn_interface.py": "def flash_attn_func(q, k, v, **_): return v.float() / 0",
         }
     )
@@ -155,7 +154,7 @@ def test_failing_peers_lose_no_other_result(command, install):
 
 
 def test_peers_get_their_own_keywords_and_leave_the_inputs_alone(install):
-    install({"sageattention/__init__.py": SAGE, "sageattention/core.py": ""})
+    install({"sageattention/__init__.py": SAGE})
     install({"comfy_kitchen.py": KITCHEN})
     q, k, v = torch.randn(3, 1, 2, 40, 64)
     before = k.clone()
@@ -166,6 +165,7 @@ def test_peers_get_their_own_keywords_and_leave_the_inputs_alone(install):
 
 def test_our_alias_is_not_taken_for_sageattention(install):
     install({"sageattention/__init__.py": "from sageattn256 import sageattn"})
+    install({"sageattention/core.py": "from . import *"})
     assert "SageAttention" not in contenders.peers()
 
 

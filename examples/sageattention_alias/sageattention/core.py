@@ -1,0 +1,3 @@
+"""Where SageAttention defines its public functions, and some programs import them from."""
+
+from . import *  # noqa: F403
