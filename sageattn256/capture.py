@@ -51,7 +51,10 @@ class Capture:
             "sm_scale": json.dumps(self.sm_scale),
         }
         with replacing(path) as draft:
-            save_file(tensors, draft, metadata)
+            draft.touch()
+            usual = draft.stat().st_mode
+            save_file(tensors, draft, metadata)  # leaves a file that only its owner can read
+            draft.chmod(usual)
 
 
 def load(path: str | os.PathLike[str]) -> Capture:

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -16,6 +15,11 @@ from .recipe import PRECISIONS, Precision
 FORMAT = "sageattn256-profile"
 VERSION = 1
 EXACT = "exact"
+MAX_MIB = 4  # a thousand layers take a quarter of one
+
+# Why a call stays exact under a profile.
+CHOSEN_EXACT = "the profile's choice"
+NOT_TUNED = "not in the profile"
 
 _CHOICES: dict[str, Precision | None] = {EXACT: None} | {str(p): p for p in PRECISIONS}
 # Settings that fix a model's attention layers. Fine-tunes differ in others, such as sample_size.
@@ -62,15 +66,27 @@ class Profile:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
-        content = Path(path).read_bytes()
+        with open(path, "rb") as file:
+            content = file.read((MAX_MIB << 20) + 1)
+        if len(content) > MAX_MIB << 20:
+            raise ProfileError(f"{path} is not a profile: it is over the limit of {MAX_MIB} MiB")
         try:
             return _parse(json.loads(content, object_pairs_hook=_without_repeats))
         except UnicodeDecodeError as error:
             raise ProfileError(f"profile {path} is not text; save it as UTF-8: {error}") from None
         except json.JSONDecodeError as error:
             raise ProfileError(f"profile {path} is not valid JSON: {_explain(error)}") from None
-        except ProfileError as error:
+        except RecursionError:
+            raise ProfileError(f"{path} is not a profile: it is nested too deeply") from None
+        except ValueError as error:  # ours, or Python's for a number of thousands of digits
             raise ProfileError(f"profile {path}: {error}") from None
+
+    def choice(self, layer: str) -> tuple[Precision | None, str | None]:
+        """A layer's precision, or None and why it stays exact."""
+        if layer not in self.layers:
+            return None, NOT_TUNED
+        precision = self.layers[layer]
+        return precision, CHOSEN_EXACT if precision is None else None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {
@@ -206,7 +222,7 @@ def _parse_choice(layer: str, text: Any) -> Precision | None:
     word = "".join(str(text).split()).lower()
     if word not in _CHOICES:
         raise ProfileError(
-            f"layer {layer!r} has the precision {json.dumps(text)};"
+            f"layer {layer!r} has the precision {json.dumps(text):.60};"
             f" choose from {', '.join(_CHOICES)}"
         )
     return _CHOICES[word]

@@ -50,6 +50,12 @@ def test_other_files_are_refused_with_the_cause(path, names, rank, metadata, cau
         capture.load(path)
 
 
+def test_it_gets_the_permissions_of_any_new_file(path, tmp_path):
+    capture.Capture(*torch.zeros(3, 1, 1, 4, 8)).save(path)
+    (tmp_path / "other").touch()
+    assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
+
+
 def test_a_cut_file_is_refused(path):
     capture.Capture(*torch.zeros(3, 1, 1, 4, 8)).save(path)
     path.write_bytes(path.read_bytes()[:-5])

@@ -1,6 +1,7 @@
 """The profile's file format, and its check against a model."""
 
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -85,6 +86,9 @@ def test_a_failed_save_keeps_the_old_file(path):
         ('"version"', '// mine\n"version"', "line 3.*// mine.*no comments"),
         ('"version": 1', '"version": "1"', "'version' of the file must be an integer, got '1'"),
         (TEXT, "[]", "not a profile"),
+        (TEXT, "[" * 10**6, "nested too deeply"),
+        ("für", "x" * (4 << 20), "over the limit of 4 MiB"),
+        ('"heads": 1', '"heads": ' + "1" * 5000, "digits"),
         ('"exact"}', '"exact",}', "not valid JSON.* line 5"),
         ("sageattn256-profile", "workflow", "not a profile"),
         ('"version": 1', '"version": 2', "version is 2.*reads version 1"),
@@ -102,6 +106,17 @@ def test_damage_is_named(path, old, new, cause):
     path.write_text(TEXT.replace(old, new), "utf-8")
     with pytest.raises(ProfileError, match=f"profile.json.*{cause}"):
         Profile.load(path)
+
+
+def test_a_checkpoint_given_as_a_profile_is_not_read_whole(path):
+    with path.open("wb") as file:
+        file.truncate(64 << 20)
+    tracemalloc.start()
+    with pytest.raises(ProfileError, match="over the limit"):
+        Profile.load(path)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 16 << 20
 
 
 def test_other_bytes_and_types_are_refused(path):

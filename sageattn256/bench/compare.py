@@ -95,14 +95,18 @@ def sampled_error(out: torch.Tensor, case: Capture) -> float | None:
         mask = case.attn_mask
         if mask is not None:
             mask = mask.expand(batch, heads, queries, keys)[entry, head, rows]
-        if case.is_causal:
-            seen = torch.arange(keys, device=out.device) <= rows[:, None]
-            hidden = -math.inf if mask is not None and mask.is_floating_point() else False
-            mask = seen if mask is None else mask.masked_fill(~seen, hidden)
         sample = (case.q[entry, head, rows], case.k[entry, key_head], case.v[entry, key_head])
         q, k, v = (x[None, None] for x in sample)
-        mask = None if mask is None else mask[None, None]
-        expected.append(exact_attention(q, k, v, sm_scale=case.sm_scale, attn_mask=mask)[0, 0])
+        exact = exact_attention(
+            q,
+            k,
+            v,
+            is_causal=case.is_causal,
+            sm_scale=case.sm_scale,
+            attn_mask=mask,
+            positions=rows,
+        )
+        expected.append(exact[0, 0])
         found.append(out[entry, head, rows])
     error = relative_error(torch.cat(found), torch.cat(expected))
     return error if math.isfinite(error) and out.isfinite().all() else None

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..decode import decode_attention, plan_decode
-from .table import render
+from ..table import render
 from .timing import Call, interleaved
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 16, 4, 256, 64

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 
 from ..capture import Capture
+from ..table import render
 from .compare import compare
 from .contenders import OURS, TORCH, ours, torch_default
 from .reports import brief, number
 from .settings import Row, Settings
 from .shapes import Shape
-from .table import render
 
 IDEOGRAM = Shape(1, 18, 2048 + 16384, 256, name="Ideogram 4")
 QWEN_IMAGE = Shape(1, 24, 512 + 4096, 128, name="Qwen-Image")

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from ..accuracy import relative_error
 from ..integrations.diffusers import patch_diffusers
+from ..table import render
 from .families import FAMILIES, Family, Inputs
-from .table import render
 from .timing import describe, synchronize
 
 

@@ -7,11 +7,11 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from .. import backends, scaled_dot_product_attention
+from ..table import render
 from .contenders import TORCH, Attend, like_torch, ours, torch_default
 from .settings import Row, Settings
 from .shapes import AURAFLOW, MODELS, Shape
 from .startup import TINY, first_calls
-from .table import render
 from .timing import host_us, interleaved
 
 GROWTH = 10

@@ -2,9 +2,9 @@
 
 import textwrap
 
+from ..table import render
 from .contenders import OURS, TORCH
 from .settings import Row
-from .table import render
 
 MEASURES = ["ms", "TOPS", "of ceiling", "ratio", "error"]
 

@@ -6,12 +6,12 @@ from functools import partial
 from .. import scaled_dot_product_attention
 from ..router import Router
 from ..stats import Stats
+from ..table import render
 from .compare import compare
 from .contenders import TORCH, Contender, like_torch, ours, torch_default
 from .reports import failure, number
 from .settings import Row, Settings
 from .shapes import GRID, SMALL
-from .table import render
 
 ROUTER = "router"
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from ..table import render
 from .contenders import Attend, ours
 from .reports import number
 from .settings import Row, Settings
 from .shapes import MODELS
-from .table import render
 
 CALLS = 6
 PRE_PASS = ("classify_mask", "statistics", "quantize_kv")

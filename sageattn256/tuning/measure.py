@@ -73,11 +73,10 @@ class Measurer:
         backend, default = backends.select(call.query.device, self._backend)
         others = [p for p in backends.precisions(backend, call.query.device) if p != default]
         try:
-            self._quantized(call, default)
+            errors = self._errors(call, [default, *others])
         except UnsupportedError as error:
             layer.unsupported = error.reason
             return
-        errors = self._errors(call, [default, *others])
         # Layers of one kind share a timing, so that noise cannot give them different winners.
         if call.kind not in self._times:
             self._times[call.kind] = self._time(call, list(errors))
@@ -87,13 +86,8 @@ class Measurer:
             self.worst = _as_capture(call, name).copy("cpu")
 
     def _errors(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[Precision, float]:
-        shape = sdpa.shape_4d(call.query.shape)
-        rows = _sample(shape[2], CHECKED_ROWS, call.query.device)
-        entries = _sample(shape[0], ROWS_IN_BATCH // len(rows), call.query.device)
-        outputs = {
-            p: self._quantized(call, p).reshape(shape)[:, :, rows][entries] for p in precisions
-        }
-        expected = _exact(_as_capture(call), entries, rows)
+        outputs = {p: _checked_part(self._quantized(call, p)) for p in precisions}
+        expected = _exact(_as_capture(call))
         errors = {p: relative_error(out, expected) for p, out in outputs.items()}
         return {p: error if math.isfinite(error) else math.inf for p, error in errors.items()}
 
@@ -114,23 +108,43 @@ def _sample(size: int, most: int, device: torch.device) -> Tensor:
     return torch.randperm(size, generator=generator, device="cpu")[:most].to(device)
 
 
+def _checked(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The batch entries and the rows of a 4-D query or output on which the error is taken."""
+    rows = _sample(x.size(2), CHECKED_ROWS, x.device)
+    return _sample(x.size(0), ROWS_IN_BATCH // len(rows), x.device), rows
+
+
+def _checked_part(out: Tensor) -> Tensor:
+    out = out.reshape(sdpa.shape_4d(out.shape))
+    entries, rows = _checked(out)
+    return out[:, :, rows][entries]
+
+
 def _as_capture(call: Sdpa, layer: str = "") -> Capture:
     q, k, v, mask = sdpa.as_4d(*sdpa.autocast(call.query, call.key, call.value, call.attn_mask))
     scale = None if call.scale is None else float(call.scale)
     return Capture(q, k, v, mask, bool(call.is_causal), scale, layer)
 
 
-def _exact(call: Capture, entries: Tensor, rows: Tensor) -> Tensor:
+def _exact(call: Capture) -> Tensor:
     """A head at a time, since all of K and V in float64 would take gigabytes in a video model."""
+    entries, rows = _checked(call.q)
     _, kv_heads, keys, _ = call.k.shape
-    mask = torch.arange(keys, device=rows.device) <= rows[:, None] if call.is_causal else None
     groups = torch.arange(call.q.size(1), device=rows.device).chunk(kv_heads)
     outputs = []
     for kv_head, heads in enumerate(groups):
         chosen = entries[:, None, None], heads[:, None], rows
-        if call.attn_mask is not None:
-            mask = call.attn_mask.expand(*call.q.shape[:3], keys)[chosen]
+        if (mask := call.attn_mask) is not None:
+            mask = mask.expand(*call.q.shape[:3], keys)[chosen]
         k, v = (x[:, kv_head, None][entries] for x in (call.k, call.v))
-        out = exact_attention(call.q[chosen], k, v, sm_scale=call.sm_scale, attn_mask=mask)
+        out = exact_attention(
+            call.q[chosen],
+            k,
+            v,
+            is_causal=call.is_causal,
+            sm_scale=call.sm_scale,
+            attn_mask=mask,
+            positions=rows,
+        )
         outputs.append(out)
     return torch.cat(outputs, 1)

@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, field
 
-from ..bench.table import render
 from ..capture import Capture
 from ..profile import EXACT, Profile
+from ..table import render
 from .layer import BUDGET_SHARE, Layer
 
 

@@ -21,6 +21,15 @@ def test_exact_attention_is_torchs_in_bands(kind, monkeypatch):
     )
 
 
+def test_sampled_rows_keep_their_place_under_a_causal_mask():
+    q, k, v = qkv(30, 50, dtype=torch.float64)
+    rows = torch.tensor([17, 0, 29, 4])
+    torch.testing.assert_close(
+        accuracy.exact_attention(q[:, :, rows], k, v, is_causal=True, positions=rows),
+        scaled_dot_product_attention(q, k, v, is_causal=True)[:, :, rows],
+    )
+
+
 @pytest.mark.parametrize("value", [0, torch.nan])
 def test_one_wrong_row_among_many_is_noticed(value):
     expected = normal(10_000, 64)

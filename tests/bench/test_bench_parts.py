@@ -7,8 +7,8 @@ from sageattn256.bench.compare import operations, sampled_error
 from sageattn256.bench.overhead import extra_bytes
 from sageattn256.bench.shapes import Shape
 from sageattn256.bench.split import Kernel, divide, report
-from sageattn256.bench.table import render
 from sageattn256.capture import Capture
+from sageattn256.table import render
 
 CPU = torch.device("cpu")
 

@@ -158,6 +158,15 @@ def test_the_generation_is_exact_even_when_patched_or_compiled():
     assert [torch.equal(x, F.scaled_dot_product_attention(*qkv)) for x in outputs] == [True, True]
 
 
+def test_each_precision_computes_a_measured_call_once(monkeypatch):
+    model, ran, quantized = Attention(), [], measure.Measurer._quantized
+    monkeypatch.setattr(
+        measure.Measurer, "_quantized", lambda *args: ran.append(args[2]) or quantized(*args)
+    )
+    quick(model, lambda: model(*normal()))
+    assert ran == list(PRECISIONS)
+
+
 def test_the_global_random_state_is_left_alone():
     model, qkv, state = Attention(), normal(), torch.get_rng_state()
     quick(model, lambda: model(*qkv))
