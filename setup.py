@@ -6,6 +6,8 @@ Nothing is compiled here. The rest of the metadata is in pyproject.toml.
 from setuptools import find_namespace_packages, setup
 
 setup(
+    # In pyproject.toml, setuptools 70 refuses one spelling of this and 77 deprecates the other.
+    license="Apache-2.0",
     packages=[
         *find_namespace_packages(
             include=["sageattn256", "sageattn256.*"], exclude=["*.__pycache__"]

@@ -1,5 +1,6 @@
 """Quantized attention for diffusion models, up to head_dim 256."""
 
+from . import torch_version  # noqa: F401  (first: the rest needs a supported torch to load)
 from .attention import sageattn, sageattn_varlen
 from .compat import (
     sageattn_qk_int8_pv_fp8_cuda,

@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import os
 import time
+from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
@@ -16,10 +17,13 @@ from ..backends.cuda.variants import Variant, variants
 from ..runtime import cache, nvrtc
 from .options import CommandError, positive
 
+MOST_JOBS = 61  # that a process pool may have on Windows
+
 
 class Outcome(NamedTuple):
     spilled_bytes: int = 0
     error: str | None = None
+    too_new: str | None = None  # why this NVRTC cannot build it
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,11 +64,14 @@ def run(args: argparse.Namespace) -> int:
     major, minor = nvrtc.version()
     print(f"NVRTC {major}.{minor}, cache {cache.directory()}", flush=True)
 
-    start, failed = time.perf_counter(), []
+    start, failed, skipped = time.perf_counter(), [], []
     outcomes = tqdm(_build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)
-    for variant, (spilled, error) in zip(chosen, outcomes, strict=True):
+    for variant, (spilled, error, too_new) in zip(chosen, outcomes, strict=True):
         spills = f": spills {spilled} bytes" if spilled else ""
-        if error is not None:
+        if too_new is not None:
+            tqdm.write(f"skip {variant}")
+            skipped.append(too_new)
+        elif error is not None:
             tqdm.write(f"FAIL {variant}\n{error}")
             failed.append(f"{variant}: does not compile")
         elif spilled and variant.default and args.fail_on_spills:
@@ -73,7 +80,11 @@ def run(args: argparse.Namespace) -> int:
         else:
             tqdm.write(f"ok   {variant}{spills}")
     seconds = time.perf_counter() - start
-    counts = f"{len(chosen) - len(failed)} built and {len(failed)} failed"
+    if len(skipped) == len(chosen):
+        raise CommandError(skipped[0])
+    for reason, count in Counter(skipped).items():
+        print(f"Skipped {count}: {reason}")
+    counts = f"{len(chosen) - len(failed) - len(skipped)} built and {len(failed)} failed"
     # The failures come again, since the end of a long log is what gets read.
     print(f"Kernel variants: {counts} in {seconds:.0f} s", *failed, sep="\n  ")
     return 1 if failed else 0
@@ -91,7 +102,7 @@ def _targets(asked: list[str] | None) -> list[str]:
 
 
 def _build_all(chosen: list[Variant], jobs: int) -> Iterator[Outcome]:
-    jobs = min(jobs, len(chosen))
+    jobs = min(jobs, len(chosen), MOST_JOBS)
     if jobs == 1:
         yield from map(_build, chosen)
         return
@@ -103,5 +114,7 @@ def _build_all(chosen: list[Variant], jobs: int) -> Iterator[Outcome]:
 def _build(variant: Variant) -> Outcome:
     try:
         return Outcome(variant.build().spilled_bytes)
+    except nvrtc.OldCompilerError as error:
+        return Outcome(too_new=str(error))
     except nvrtc.CompileError as error:
         return Outcome(error=str(error))

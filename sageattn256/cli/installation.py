@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import torch
 
-from .. import __version__, architectures
+from .. import __version__, architectures, cures
 from ..bench.timing import describe
 from ..errors import SetupError
 from ..runtime import cache, driver, nvrtc
-
-OLDEST_TORCH = "2.8"
 
 
 class Finding(NamedTuple):
@@ -36,15 +34,12 @@ def findings(device: torch.device) -> Iterator[Finding]:
     yield _cuda_version("NVRTC", nvrtc.version, needed=on_gpu)
     yield _triton()
     yield _cache()
-    yield Finding("packages", ", ".join(map(_package, ("cuda-bindings", "diffusers"))))
+    yield Finding("packages", ", ".join(map(_package, ("diffusers", "sageattention"))))
 
 
 def _torch() -> Finding:
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-    text = f"{torch.__version__}, {build}"
-    if torch.__version__ < OLDEST_TORCH:  # torch's version string compares as a version
-        return Finding("torch", text, f'Run: pip install "torch>={OLDEST_TORCH}"', True)
-    return Finding("torch", text)
+    return Finding("torch", f"{torch.__version__}, {build}")
 
 
 def _gpu(device: torch.device) -> Finding:
@@ -72,10 +67,7 @@ def _no_gpu() -> Finding:
             " later. If not, update the driver. Also check CUDA_VISIBLE_DEVICES."
         )
     else:
-        cure = (
-            "Run: pip uninstall torch, then the command for a CUDA build"
-            " from https://pytorch.org/get-started/locally/"
-        )
+        cure = f"To mend it, {cures.install_torch('a CUDA build of torch')}"
     return Finding("GPU", "an NVIDIA driver is installed, but torch sees no GPU", cure, True)
 
 
@@ -88,14 +80,14 @@ def _cuda_version(subject: str, version: Callable[[], tuple[int, int]], needed: 
 
 
 def _triton() -> Finding:
-    cure = 'In the sageattn256 checkout, run: pip install ".[triton]"'
     try:
         return Finding("Triton", importlib.import_module("triton").__version__)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             text = "not installed. Only the triton backend and decode_attention need it"
-            return Finding("Triton", text, cure)
-        return Finding("Triton", describe(error), f"Run: pip uninstall triton. {cure}", True)
+            return Finding("Triton", text, f"Run: {cures.install_triton()}")
+        cure = f"Run: {cures.install_triton('--force-reinstall')}"
+        return Finding("Triton", describe(error), cure, True)
 
 
 def _cache() -> Finding:
@@ -106,7 +98,7 @@ def _cache() -> Finding:
             sizes = [path.stat().st_size for path in folder.iterdir()]
     except OSError as error:
         text = f"{folder} cannot be written ({error.strerror}), so every process compiles again"
-        cure = "Name a folder that you can write: export SAGEATTN256_CACHE=~/sageattn256-cache"
+        cure = "Set the environment variable SAGEATTN256_CACHE to a folder that you can write."
         return Finding("kernel cache", text, cure, True)
     return Finding("kernel cache", f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB")
 

@@ -5,7 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from ..errors import SetupError
+from .. import cures
+from ..errors import SelfCheckError, SetupError
 from .options import CommandError
 
 COMMANDS = {
@@ -15,7 +16,11 @@ COMMANDS = {
     "doctor": "Check the installation, and test every backend on this machine.",
     "tune": "Find the fastest precision that is accurate enough for each layer of a model.",
 }
-EXTRA_OF_MODULE = {"diffusers": "demo", "PIL": "demo", "matplotlib": "plot"}
+PACKAGES_OF_MODULE = {
+    "diffusers": ("diffusers", "accelerate", "transformers"),
+    "PIL": ("pillow",),
+    "matplotlib": ("matplotlib",),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,12 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser(argv).parse_args(argv)
         return args.run(args)
-    except (CommandError, SetupError, OSError) as error:
+    except (CommandError, SelfCheckError, SetupError, OSError) as error:
         message = str(error)
     except ModuleNotFoundError as error:
-        if not (extra := EXTRA_OF_MODULE.get(error.name or "")):
+        if not (packages := PACKAGES_OF_MODULE.get(error.name or "")):
             raise
-        message = f'this needs {error.name}. In the sageattn256 checkout: pip install ".[{extra}]"'
+        message = f"this needs {error.name}. Run: {cures.pip('install', *packages)}"
     except KeyboardInterrupt:
         return 130
     print(f"error: {message}", file=sys.stderr)

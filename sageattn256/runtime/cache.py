@@ -6,7 +6,7 @@ import os
 from functools import cache
 from pathlib import Path
 
-from ..files import replacing
+from ..files import InUseError, replacing
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Cannot be created. A shared temporary folder would let other users plant kernels for us to run.
@@ -33,11 +33,15 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     """Store under the key. Other processes see all of it or none."""
+    if read(key) == content:  # another process was first, and may be reading it by now
+        return
     folder = directory()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(folder / key) as draft:
             draft.write_bytes(_digest(key, content) + content)
+    except InUseError:  # no fault of the folder's, and what is stored stays whole
+        return
     except OSError as problem:
         _warn_once(folder, problem.strerror)
 
@@ -50,7 +54,7 @@ def _digest(key: str, content: bytes) -> bytes:
 def _warn_once(folder: Path, cause: str | None) -> None:
     logging.getLogger("sageattn256").warning(
         "cannot write kernels to %s (%s), so each process compiles them again; "
-        "set SAGEATTN256_CACHE to a writable folder",
+        "set SAGEATTN256_CACHE in the environment to a writable folder",
         folder,
         cause,
     )

@@ -1,41 +1,67 @@
-"""Loads cubins and launches their kernels through the CUDA driver."""
+"""Loads cubins and launches their kernels through the CUDA driver's C interface.
 
+ctypes passes a Python integer as a 32-bit int, so every handle, address and size is wrapped.
+"""
+
+import ctypes
+import sys
 from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 from ..errors import SetupError
 from . import nvrtc
 
-_OLDEST_DRIVER = {12: 525, 13: 580}  # that runs cubins of each CUDA major version
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_DOWNLOADS = "https://www.nvidia.com/drivers"
+_OLDEST_DRIVER = {12: 528 if sys.platform == "win32" else 525, 13: 580}  # by CUDA major version
+# From cuda.h.
+_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+
+class _LaunchAttribute(ctypes.Structure):
+    """CUlaunchAttribute. Its value is a union of 64 bytes."""
+
+    _fields_ = (("id", c_int), ("pad", c_int), ("value", c_int * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    """CUlaunchConfig."""
+
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
 
 
 @cache
-def _api() -> Any:
+def _api() -> ctypes.CDLL:
     try:
-        from cuda.bindings import driver
-    except ImportError as problem:
-        raise SetupError(f"cuda-bindings is missing; {nvrtc.install_hint()}") from problem
-    return driver
+        return ctypes.CDLL(_LIBRARY)
+    except OSError as problem:
+        raise SetupError(
+            f"the NVIDIA driver does not load ({problem}); install it from {_DOWNLOADS}"
+        ) from problem
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise RuntimeError(f"the CUDA driver failed with {result[0]!r}")
-    return result[-1]
+def _check(status: int) -> None:
+    if status:
+        name = ctypes.c_char_p()
+        _api().cuGetErrorName(status, byref(name))
+        raise RuntimeError(f"the CUDA driver failed with {(name.value or b'').decode()} ({status})")
 
 
 def version() -> tuple[int, int]:
     """The newest CUDA version that the driver supports."""
-    api = _api()
-    try:
-        number = _checked(api.cuDriverGetVersion())
-    except (RuntimeError, OSError) as problem:
-        raise SetupError(
-            "the NVIDIA driver does not load; install it from https://www.nvidia.com/drivers"
-        ) from problem
-    return number // 1000, number % 1000 // 10
+    number = c_int()
+    _check(_api().cuDriverGetVersion(byref(number)))
+    return number.value // 1000, number.value % 1000 // 10
 
 
 def check_setup() -> None:
@@ -44,42 +70,42 @@ def check_setup() -> None:
     if driver[0] >= compiler[0]:
         return
     release = _OLDEST_DRIVER.get(compiler[0])
-    cure = f"update it to release {release} or later" if release else "update it"
-    if driver[0] in _OLDEST_DRIVER:
-        cure += f", or, {nvrtc.install_hint(driver[0])}"
     raise SetupError(
         f"the NVIDIA driver supports CUDA {driver[0]}.{driver[1]}, too old for NVRTC "
-        f"{compiler[0]}.{compiler[1]}; {cure}"
+        f"{compiler[0]}.{compiler[1]}; get {f'release {release} or ' if release else ''}a later "
+        f"one from {_DOWNLOADS}"
     )
 
 
 @cache
-def _context(device: int) -> Any:
+def _context(device: int) -> c_void_p:
     """The primary context, which is the one that torch uses."""
-    api = _api()
-    _checked(api.cuInit(0))
-    return _checked(api.cuDevicePrimaryCtxRetain(_checked(api.cuDeviceGet(device))))
+    api, handle, context = _api(), c_int(), c_void_p()
+    _check(api.cuInit(0))
+    _check(api.cuDeviceGet(byref(handle), device))
+    _check(api.cuDevicePrimaryCtxRetain(byref(context), handle))
+    return context
 
 
-def load(cubin: bytes, device: int, kernels: dict[str, int]) -> dict[str, Any]:
+def load(cubin: bytes, device: int, kernels: dict[str, int]) -> dict[str, c_void_p]:
     """A cubin's kernels by name, each allowed the given bytes of dynamic shared memory."""
-    api = _api()
-    _checked(api.cuCtxPushCurrent(_context(device)))
+    api, module = _api(), c_void_p()
+    functions = {name: c_void_p() for name in kernels}
+    _check(api.cuCtxPushCurrent_v2(_context(device)))
     try:
-        module = _checked(api.cuModuleLoadData(cubin))
-        attribute = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        functions = {}
-        for name, shared_bytes in kernels.items():
-            functions[name] = _checked(api.cuModuleGetFunction(module, name.encode()))
-            _checked(api.cuFuncSetAttribute(functions[name], attribute, shared_bytes))
+        _check(api.cuModuleLoadData(byref(module), cubin))
+        for name, function in functions.items():
+            _check(api.cuModuleGetFunction(byref(function), module, name.encode()))
+            attribute = _FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _check(api.cuFuncSetAttribute(function, attribute, kernels[name]))
         return functions
     finally:
-        api.cuCtxPopCurrent()
+        api.cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
 @dataclass(frozen=True)
 class Step:
-    function: Any
+    function: c_void_p
     blocks: int
     threads: int
     shared_bytes: int
@@ -92,29 +118,26 @@ class Chain:
     """
 
     def __init__(self, steps: Sequence[Step], device: int, stream: int, overlap: bool) -> None:
-        api = self._api = _api()
-        self._context, self._stream = _context(device), api.CUstream(stream)
-        early = api.CUlaunchAttribute()
-        early.id = api.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        self._launches: list[tuple[Any, Any]] = []
+        self._api, self._context, self._stream = _api(), _context(device), c_void_p(stream)
+        self._popped = byref(c_void_p())  # written by the driver, and never read
+        early = _LaunchAttribute(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
+        self._launches: list[tuple[object, c_void_p]] = []
         for step in steps:
-            config = api.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = step.blocks, 1, 1
-            config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
-            config.sharedMemBytes, config.hStream = step.shared_bytes, self._stream
+            grid, block = (step.blocks, 1, 1), (step.threads, 1, 1)
+            config = _LaunchConfig(grid, block, step.shared_bytes, stream)
             if overlap and self._launches:
-                config.attrs, config.numAttrs = [early], 1
-            self._launches.append((config, step.function))
+                config.attributes, config.attribute_count = ctypes.pointer(early), 1
+            self._launches.append((byref(config), step.function))
 
     def launch(self, arguments: int, zero_at: int, zero_words: int) -> None:
         """Clear some words of device memory, then launch. `arguments` is a host void**."""
-        api = self._api
-        _checked(api.cuCtxPushCurrent(self._context))  # whichever device is current, or none
+        api, pointers = self._api, c_void_p(arguments)
+        _check(api.cuCtxPushCurrent_v2(self._context))  # whichever device is current, or none
         try:
             if zero_words:
-                _checked(api.cuMemsetD32Async(zero_at, 0, zero_words, self._stream))
+                words = c_void_p(zero_at), 0, c_size_t(zero_words)
+                _check(api.cuMemsetD32Async(*words, self._stream))
             for config, function in self._launches:
-                _checked(api.cuLaunchKernelEx(config, function, arguments, 0))
+                _check(api.cuLaunchKernelEx(config, function, pointers, None))
         finally:
-            api.cuCtxPopCurrent()
+            api.cuCtxPopCurrent_v2(self._popped)

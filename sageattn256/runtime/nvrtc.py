@@ -1,23 +1,30 @@
 """Compiles csrc/ with NVRTC, which needs neither a GPU nor a toolkit."""
 
+import ctypes
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
-import torch
-
+from .. import cures
 from ..errors import SetupError
 from . import cache as disk
+from . import libnvrtc
 
-OLDEST = (12, 8)  # the first with sm_120, and with fp16 accumulators for FP8 mma.sync
+OLDEST = (12, 6)
+# The first releases with what OLDEST lacks.
+FP16_SUMS_OF_FP8 = (12, 8)  # on mma.sync; wgmma has always had them
+_FIRST_WITH_TARGET = {"sm_120": (12, 8), "sm_121": (12, 9)}
 
 
 class CompileError(RuntimeError):
     """NVRTC refused a kernel. The message holds its log."""
+
+
+class OldCompilerError(SetupError):
+    """This NVRTC builds other kernels, but predates this one's GPU or one of its instructions."""
 
 
 @dataclass(frozen=True)
@@ -30,31 +37,26 @@ class Binary:
         return sum(map(int, re.findall(r"(\d+) bytes spill stores", self.log)))
 
 
-def install_hint(major: int | None = None) -> str:
-    """How to get NVRTC and its bindings for a major version of CUDA, by default torch's."""
-    major = major or (12 if (torch.version.cuda or "").startswith("12") else 13)
-    return f'in sageattn256\'s folder, run: pip install --upgrade ".[cu{major}]"'
-
-
 @cache
-def _library() -> tuple[Any, tuple[int, int]]:
-    try:
-        from cuda.bindings import nvrtc
-
-        major, minor = _checked(nvrtc.nvrtcVersion())
-    except (ImportError, RuntimeError, OSError) as problem:
-        cause = str(problem).partition("\n")[0]
-        raise SetupError(f"NVRTC does not load ({cause}); {install_hint()}") from problem
-    if (major, minor) < OLDEST:
-        raise SetupError(
-            f"NVRTC {major}.{minor} is older than {OLDEST[0]}.{OLDEST[1]}; "
-            f"use a torch built for that CUDA or a later one, then, {install_hint()}"
-        )
-    return nvrtc, (major, minor)
-
-
 def version() -> tuple[int, int]:
-    return _library()[1]
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    _require((major.value, minor.value), OLDEST, "sageattn256", SetupError)
+    return major.value, minor.value
+
+
+def require(needed: tuple[int, int], subject: str) -> None:
+    """Raise OldCompilerError, which names the subject, if NVRTC is older than that."""
+    _require(version(), needed, subject, OldCompilerError)
+
+
+def _require(
+    found: tuple[int, int], needed: tuple[int, int], subject: str, error: type[SetupError]
+) -> None:
+    if found < needed:
+        have, need = ("{}.{}".format(*release) for release in (found, needed))
+        cure = cures.install_torch(f"a torch built for CUDA {need} or later")
+        raise error(f"{subject} needs NVRTC {need}, and this is {have}; {cure}")
 
 
 @cache
@@ -68,6 +70,7 @@ def sources() -> dict[str, bytes]:
 
 def build(name: str, target: str, defines: Sequence[str]) -> Binary:
     """The cubin of one source file: from the disk cache, or compiled and put there."""
+    require(_FIRST_WITH_TARGET.get(target, OLDEST), target)
     options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     options += [f"-D{define}" for define in defines]
     key = hashlib.sha256(repr((name, options, version(), sources())).encode()).hexdigest()
@@ -80,29 +83,33 @@ def build(name: str, target: str, defines: Sequence[str]) -> Binary:
 
 
 def _compile(name: str, options: list[str]) -> Binary:
-    nvrtc, files = _library()[0], sources()
-    names = [file.encode() for file in files]
-    (program,) = _checked(
-        nvrtc.nvrtcCreateProgram(files[name], b"main.cu", len(files), [*files.values()], names)
-    )
+    files, program = sources(), ctypes.c_void_p()
+    headers = len(files), _strings(files.values()), _strings(map(str.encode, files))
+    _call("nvrtcCreateProgram", ctypes.byref(program), files[name], b"main.cu", *headers)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-        text = log.rstrip(b"\0").decode(errors="replace")
-        if status:
-            raise CompileError(f"{name} does not compile with {' '.join(options)}\n{text}")
-        return Binary(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text)
+        flags = _strings(map(str.encode, options))
+        failed = libnvrtc.load().nvrtcCompileProgram(program, len(options), flags)
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if failed:
+            raise CompileError(f"{name} does not compile with {' '.join(options)}\n{log}")
+        return Binary(_fetch(program, "CUBIN"), log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
-def _fetch(program: Any, size: Any, get: Any) -> bytes:
-    buffer = bytearray(*_checked(size(program)))
-    _checked(get(program, buffer))
-    return bytes(buffer)
+def _strings(texts: Iterable[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    items = list(texts)
+    return (ctypes.c_char_p * len(items))(*items)
 
 
-def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
-    if result[0]:
-        raise RuntimeError(f"NVRTC failed with {result[0]!r}")
-    return result[1:]
+def _fetch(program: ctypes.c_void_p, part: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{part}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{part}", program, buffer)
+    return buffer.raw
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(libnvrtc.load(), function)(*arguments):
+        raise RuntimeError(f"{function} failed with status {status}")

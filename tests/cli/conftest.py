@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from sageattn256.cli.main import main
@@ -7,7 +9,7 @@ from sageattn256.cli.main import main
 def command(capsys, tmp_path, monkeypatch, request):
     """Runs a command line in an empty folder. Returns its exit status, output and errors."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
 
     def run(line):
         try:

@@ -34,6 +34,17 @@ def test_a_compile_error_is_shown_and_the_rest_is_still_built(command, monkeypat
     assert out.endswith(f" s\n  {first}: does not compile\n")
 
 
+def test_what_an_old_nvrtc_cannot_build_is_skipped_unless_that_is_all(command, monkeypatch, cache):
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 6))
+    monkeypatch.setattr(nvrtc, "_compile", lambda *job: nvrtc.Binary(b"cubin", ""))
+    monkeypatch.setattr("sageattn256.cli.compile.variants", lambda arch: variants(arch)[:1])
+    status, out, _ = command("compile --arch sm_86 sm_120 --jobs 1")
+    assert status == 0 and "1 built and 0 failed" in out
+    assert "Skipped 1: sm_120 needs NVRTC 12.8, and this is 12.6" in out
+    status, _, err = command("compile --arch sm_120 --jobs 1")
+    assert status == 1 and "needs NVRTC 12.8" in err
+
+
 def test_spills_fail_only_on_request_and_only_in_default_variants(command, monkeypatch):
     monkeypatch.setattr(Variant, "build", lambda variant: SimpleNamespace(spilled_bytes=16))
     defaults = [variant for variant in variants("sm_90a") if variant.default]
@@ -46,7 +57,7 @@ def test_spills_fail_only_on_request_and_only_in_default_variants(command, monke
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("", "Give --arch"), ("--arch sm_75", "'sm_75'"), ("--arch all --match zzz", "'zzz'")],
+    [("", "Give --arch"), ("--arch sm_61", "'sm_61'"), ("--arch all --match zzz", "'zzz'")],
 )
 def test_bad_input_gets_a_message(command, monkeypatch, flags, message):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)

@@ -80,7 +80,7 @@ def test_bad_input_gets_a_message_and_keeps_the_old_picture(command, flags, mess
 def test_a_missing_package_is_named_with_its_extra(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     status, _, err = command("demo --device cpu")
-    assert status == 1 and 'pip install ".[demo]"' in err
+    assert status == 1 and "-m pip install diffusers" in err
 
 
 def test_flags_reach_a_video_pipeline_under_its_own_names():

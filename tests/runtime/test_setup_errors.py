@@ -6,30 +6,31 @@ from types import SimpleNamespace
 
 import pytest
 
-from sageattn256 import SetupError
-from sageattn256.runtime import driver, nvrtc
+from sageattn256 import SetupError, cures
+from sageattn256.runtime import driver, libnvrtc, nvrtc
 
 
 @pytest.fixture
 def install(monkeypatch):
-    """Stands in for cuda-bindings. Each library is a version, or None if it is missing."""
+    """Stands in for the two libraries, with these versions."""
 
-    def missing():
-        raise RuntimeError('Failure finding "libnv.so"\nand a long list of folders')
+    def answering(*values):
+        def function(*references):
+            for reference, value in zip(references, values, strict=True):
+                reference._obj.value = value
 
-    def bindings(compiler=(13, 0), cuda=(13, 0)):
+        return function
+
+    def libraries(compiler, cuda):
         fake = SimpleNamespace(
-            nvrtc=SimpleNamespace(nvrtcVersion=lambda: (0, *(compiler or missing()))),
-            driver=SimpleNamespace(
-                cuDriverGetVersion=lambda: (0, 1000 * cuda[0] + 10 * cuda[1] if cuda else missing())
-            ),
+            nvrtcVersion=answering(*compiler),
+            cuDriverGetVersion=answering(1000 * cuda[0] + 10 * cuda[1]),
         )
-        monkeypatch.setitem(sys.modules, "cuda.bindings", fake)
+        monkeypatch.setattr(libnvrtc, "load", lambda: fake)
+        monkeypatch.setattr(driver, "_api", lambda: fake)
 
-    monkeypatch.setattr(nvrtc, "_library", nvrtc._library.__wrapped__)
-    monkeypatch.setattr(driver, "_api", driver._api.__wrapped__)
-    monkeypatch.setattr("torch.version.cuda", "13.0")
-    return bindings
+    monkeypatch.setattr(nvrtc, "version", nvrtc.version.__wrapped__)
+    return libraries
 
 
 def complaint(check=driver.check_setup):
@@ -38,44 +39,61 @@ def complaint(check=driver.check_setup):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("check", [nvrtc.version, driver.version])
-@pytest.mark.parametrize(("cuda", "extra"), [("12.8", "cu12"), ("13.0", "cu13"), (None, "cu13")])
-def test_missing_bindings_name_the_extra_that_suits_torch(install, monkeypatch, check, cuda, extra):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+@pytest.mark.parametrize(("cuda", "suffix"), [("12.8", "-cu12"), ("13.0", ""), (None, "")])
+def test_missing_nvrtc_names_the_package_that_suits_torch(monkeypatch, cuda, suffix):
+    monkeypatch.setattr(libnvrtc, "_LIBRARY", "absent-nvrtc-{}")
     monkeypatch.setattr("torch.version.cuda", cuda)
-    assert complaint(check).endswith(f'pip install --upgrade ".[{extra}]"')
+    message = complaint(libnvrtc.load.__wrapped__)
+    assert "absent-nvrtc-1" in message and "\n" not in message
+    assert message.endswith(cures.pip("install", f"nvidia-cuda-nvrtc{suffix}"))
 
 
-def test_missing_nvrtc_gives_the_cause_and_the_cure_on_one_line(install):
-    install(compiler=None)
-    message = complaint()
-    assert "libnv.so" in message and '".[cu13]"' in message and "\n" not in message
+@pytest.mark.parametrize(
+    ("cuda", "folders"),
+    [
+        ("12.8", ["torch/lib", "nvidia/cuda_nvrtc/lib"]),
+        ("13.0", ["nvidia/cu13/bin/x86_64"]),
+        (None, ["torch/lib", "nvidia/cu13/bin/x86_64", "nvidia/cuda_nvrtc/lib"]),
+    ],
+)
+def test_torchs_own_nvrtc_comes_first_and_no_other_major_version(
+    tmp_path, monkeypatch, cuda, folders
+):
+    held = {"torch/lib": 12, "nvidia/cuda_nvrtc/lib": 12, "nvidia/cu13/bin/x86_64": 13}
+    for folder, major in held.items():
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / libnvrtc._LIBRARY.format(major)).touch()
+    monkeypatch.setattr("torch.__file__", str(tmp_path / "torch/__init__.py"))
+    monkeypatch.setattr("torch.version.cuda", cuda)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    found = [path.parent for path, _ in libnvrtc._candidates() if path.is_absolute()]
+    assert found == [tmp_path / folder for folder in folders]
 
 
 def test_old_nvrtc_names_both_versions(install):
-    install(compiler=(12, 6))
+    install(compiler=(12, 4), cuda=(13, 0))
     message = complaint()
-    assert "12.6 is older than 12.8" in message and "pip install" in message
+    assert "needs NVRTC 12.6, and this is 12.4" in message and cures.pip("install") in message
 
 
-def test_a_missing_driver_says_where_to_get_one(install):
-    install(cuda=None)
-    assert "nvidia.com/drivers" in complaint()
+@pytest.mark.parametrize(("compiler", "target"), [((12, 6), "sm_120"), ((12, 8), "sm_121")])
+def test_a_gpu_that_nvrtc_predates_is_a_setup_error(install, compiler, target):
+    install(compiler, cuda=(13, 0))
+    assert complaint(lambda: nvrtc.build("any.cu", target, [])).startswith(f"{target} needs NVRTC")
 
 
-def test_an_old_driver_can_be_updated_or_given_an_older_nvrtc(install):
+def test_a_missing_driver_says_where_to_get_one(monkeypatch):
+    monkeypatch.setattr(driver, "_LIBRARY", "absent-driver")
+    assert "nvidia.com/drivers" in complaint(driver._api.__wrapped__)
+
+
+def test_an_old_driver_is_told_the_release_it_needs(install):
     install(compiler=(13, 0), cuda=(12, 4))
     message = complaint()
-    assert "CUDA 12.4" in message and "release 580" in message and '".[cu12]"' in message
+    assert "CUDA 12.4" in message and "release 580" in message
 
 
-def test_a_driver_too_old_for_any_nvrtc_can_only_be_updated(install):
-    install(compiler=(12, 8), cuda=(11, 8))
-    message = complaint()
-    assert "release 525" in message and "pip" not in message
-
-
-@pytest.mark.parametrize("versions", [((12, 8), (12, 2)), ((12, 8), (13, 0)), ((13, 1), (13, 0))])
+@pytest.mark.parametrize("versions", [((12, 6), (12, 2)), ((12, 8), (13, 0)), ((13, 1), (13, 0))])
 def test_a_driver_of_the_same_major_version_or_later_will_do(install, versions):
     install(*versions)
     driver.check_setup()

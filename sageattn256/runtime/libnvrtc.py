@@ -1,0 +1,59 @@
+"""Finds and loads NVRTC's shared library.
+
+Every CUDA build of torch brings the NVRTC that suits it, so that is the one to use. Depending on a
+package for it, or for its bindings, could make pip replace torch, which pins both.
+"""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from .. import cures
+from ..errors import SetupError
+
+if sys.platform == "win32":
+    _LIBRARY, _BUILTINS = "nvrtc64_{}0_0.dll", "nvrtc-builtins64_{}*.dll"
+else:
+    _LIBRARY, _BUILTINS = "libnvrtc.so.{}", "libnvrtc-builtins.so.{}.*"
+
+
+@cache
+def load() -> ctypes.CDLL:
+    causes = []
+    for path, major in _candidates():
+        try:
+            library = ctypes.CDLL(str(path))
+            # NVRTC opens this one by its bare name, which finds it only if it is loaded already.
+            for builtins in path.parent.glob(_BUILTINS.format(major)) if path.is_absolute() else ():
+                ctypes.CDLL(str(builtins))
+            return library
+        except OSError as problem:
+            causes.append(str(problem))
+    package = "nvidia-cuda-nvrtc-cu12" if _majors() == ["12"] else "nvidia-cuda-nvrtc"
+    raise SetupError(f"NVRTC does not load ({causes[0]}); run: {cures.pip('install', package)}")
+
+
+def _majors() -> list[str]:
+    """The driver may run nothing newer than torch's CUDA. A torch without CUDA only compiles."""
+    return [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]
+
+
+def _candidates() -> Iterator[tuple[Path, str]]:
+    """Libraries to try, each with its major version."""
+    for folder in _folders():
+        for major in _majors():
+            if (path := folder / _LIBRARY.format(major)).is_file():
+                yield path.absolute(), major
+    for major in _majors():  # wherever the system finds it: conda's and NVIDIA's containers
+        yield Path(_LIBRARY.format(major)), major
+
+
+def _folders() -> Iterator[Path]:
+    yield Path(torch.__file__).with_name("lib")  # on Windows
+    for entry in sys.path:  # NVIDIA's wheels, which torch depends on under Linux
+        for inside in ("cu[0-9]*/lib", "cu[0-9]*/bin/*", "cuda_nvrtc/lib", "cuda_nvrtc/bin"):
+            yield from Path(entry, "nvidia").glob(inside)
