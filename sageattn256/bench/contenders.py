@@ -22,7 +22,13 @@ Contender = Callable[[Capture], Attend]
 
 TORCH = "torch"
 OURS = "sageattn256"
+FA3, FA3_FP8, SAGE, KITCHEN = "FA3 bf16", "FA3 FP8, kernel only", "SageAttention", "comfy-kitchen"
 FP8_MAX = 448.0
+
+
+def is_ours(name: str) -> bool:
+    """Whether a contender of this name runs this package."""
+    return not name.startswith(TORCH) and name not in (FA3, FA3_FP8, SAGE, KITCHEN)
 
 
 def ours(**options: Any) -> Contender:
@@ -69,17 +75,22 @@ def torch_flash(case: Capture) -> Attend:
 def peers() -> dict[str, Contender]:
     """The other libraries that are installed. One that is broken fails only once it is used."""
     found: dict[str, Contender] = {}
-    for module in ("fa3_fwd_interface", "flash_attn_interface"):
-        if importlib.util.find_spec(module):
-            found["FA3 bf16"] = partial(_flash3, module, False)
-            found["FA3 FP8, kernel only"] = partial(_flash3, module, True)
+    if module := flash3_module():
+        found[FA3] = partial(_flash3, module, False)
+        found[FA3_FP8] = partial(_flash3, module, True)
     # Our own alias has this name too. SageAttention's source does not mention us.
     sage = importlib.util.find_spec("sageattention")
     if sage and sage.origin and OURS.encode() not in Path(sage.origin).read_bytes():
-        found["SageAttention"] = _sageattention
+        found[SAGE] = _sageattention
     if importlib.util.find_spec("comfy_kitchen"):
-        found["comfy-kitchen"] = _comfy_kitchen
+        found[KITCHEN] = _comfy_kitchen
     return found
+
+
+def flash3_module() -> str | None:
+    """The name under which FlashAttention-3 is installed, if it is."""
+    names = ("flash_attn_interface", "fa3_fwd_interface")
+    return next(filter(importlib.util.find_spec, names), None)
 
 
 def _flash3(module: str, fp8: bool, case: Capture) -> Attend:

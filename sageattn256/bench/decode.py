@@ -14,6 +14,7 @@ import torch
 
 from ..decode import decode_attention, plan_decode
 from ..table import render
+from .contenders import flash3_module
 from .timing import Call, interleaved
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 16, 4, 256, 64
@@ -78,7 +79,7 @@ def captured(layers: Sequence[Call]) -> Call:
 
 
 def flash_attention_3() -> ModuleType | None:
-    for name in ("flash_attn_interface", "fa3_fwd_interface"):
+    if name := flash3_module():
         with contextlib.suppress(ImportError):
             return importlib.import_module(name)
     return None
@@ -139,9 +140,6 @@ def measure_case(name: str, device: torch.device) -> dict[str, Any]:
 
 def measure(device: torch.device) -> list[dict[str, Any]]:
     """One row a case. The copy is timed beside each case, so that both see the same clocks."""
-    device = torch.device(device)
-    if device.type != "cuda":
-        raise ValueError(f"the decode benchmark replays CUDA graphs and needs a GPU, got {device}")
     with torch.cuda.device(device):
         return [measure_case(name, device) for name in CASES]
 

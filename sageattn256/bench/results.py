@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from ..files import replacing
+from .contenders import is_ours
 from .settings import Row
 from .suites import SUITES
 
@@ -29,6 +30,16 @@ class Results:
             parts.append(f"This suite stopped early. {self.failures[suite]}")
         return "\n\n".join(parts)
 
+    def failed_cells(self) -> list[str]:
+        """Where a call of ours raised, or gave values that are not finite. Peers do not count."""
+        return [
+            f"{suite}, {row['case']}, {name}: {result.get('failure', 'output is not finite')}"
+            for suite, rows in self.suites.items()
+            for row in rows
+            for name, result in row.get("results", {}).items()
+            if is_ours(name) and ("failure" in result or result.get("error", 0) is None)
+        ]
+
     def save(self, path: Path) -> None:
         text = json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
         with replacing(path) as draft:
@@ -45,6 +56,7 @@ class Results:
                 raise ValueError(f"its version is {stored['version']!r}, not {VERSION}")
             results = cls(stored["machine"], stored["suites"], stored["failures"])
             results.heading()
+            results.failed_cells()
             for suite in results.suites:  # reporting reads every field
                 results.report(suite)
         except (ValueError, LookupError, TypeError, AttributeError) as error:

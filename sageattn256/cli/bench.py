@@ -74,7 +74,10 @@ def run(args: argparse.Namespace) -> int:
             plot.draw(results, args.plot)
     except ValueError as error:
         raise CommandError(error) from error
-    return 1 if results.failures else 0
+    failed = results.failed_cells()
+    for cell in failed:
+        print(f"error: {cell}", file=sys.stderr)
+    return 1 if results.failures or failed else 0
 
 
 def _shape(text: str) -> Shape:

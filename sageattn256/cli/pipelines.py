@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import os
 import warnings
 from typing import Any
 
@@ -12,6 +13,7 @@ from .options import CommandError, add_device_argument, positive
 # DDPM's own default of 1,000 steps would take an hour on a CPU.
 MOST_DEFAULT_STEPS = 50
 DEFAULT_PROMPT = "a lighthouse on a rocky coast at dusk"
+CHECKPOINT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +38,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def load_pipeline(model: str, args: argparse.Namespace) -> Any:
     """The pipeline with this Hugging Face name or in this folder, on `args.device`."""
+    if os.path.isfile(model) or model.lower().endswith(CHECKPOINT_SUFFIXES):
+        raise CommandError(
+            f"{model!r} names a single file, and this needs a whole diffusers pipeline: the folder"
+            " that holds its model_index.json, or its Hugging Face name. In Python, diffusers'"
+            " from_single_file() loads a checkpoint for sageattn256.tune() or patch_diffusers()"
+        )
     from diffusers import DiffusionPipeline
 
     # The newer name, `dtype`, is ignored by the diffusers releases that run on Python 3.10.

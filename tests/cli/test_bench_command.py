@@ -169,6 +169,18 @@ def test_our_alias_is_not_taken_for_sageattention(install):
     assert "SageAttention" not in contenders.peers()
 
 
+@pytest.mark.parametrize("suite", ["shapes", "masks", "router", "backends"])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(lambda q, *_, **__: 1 / 0, "ZeroDivisionError"), (lambda q, *_, **__: q / 0, "not finite")],
+)
+def test_a_failing_cell_of_ours_fails_the_command(command, monkeypatch, suite, fault, message):
+    monkeypatch.setattr(contenders, "sageattn", fault)
+    status, _, err = command(f"{BENCH} --shape 1,1,40,64 --suite {suite}")
+    assert status == 1 and f"error: {suite}, (1, 1, 40, 64)" in err and message in err
+    assert saved(suite)[0]["results"]["torch"]["ms"] > 0
+
+
 def test_a_failing_suite_keeps_its_rows_and_the_other_suites(command, monkeypatch):
     grid = SUITES["grid"]
 
@@ -194,6 +206,7 @@ def test_a_failing_suite_keeps_its_rows_and_the_other_suites(command, monkeypatc
         (f"{SHAPE} --backend fast", "'fast'"),
         (f"{SHAPE} --device cuda:99", "'cuda:99'"),
         (f"{SHAPE} --suite decode", "decode suite takes no --shape"),
+        ("--suite decode", "decode suite needs a GPU"),
         ("--suite models", "models suite needs a GPU"),
         (f"{SHAPE} --suite overhead --plot out.png", "nothing to plot"),
         ("--replay missing", "missing"),

@@ -1,6 +1,5 @@
 """The decode benchmark's inputs and table."""
 
-import pytest
 import torch
 
 from sageattn256.bench import decode
@@ -43,8 +42,3 @@ def test_the_table_shows_only_what_ran():
     }
     text = decode.report([row])
     assert "200.0 us, 67.1%" in text and "400.0 us, 33.6%" in text and "FA3" not in text
-
-
-def test_a_cpu_is_refused():
-    with pytest.raises(ValueError, match="needs a GPU, got cpu"):
-        decode.measure(CPU)
