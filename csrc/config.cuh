@@ -5,7 +5,7 @@
 constexpr int kDim = HEAD_DIM;  // padded
 constexpr int kCtaQ = CTA_Q, kCtaK = CTA_K, kWarpQ = WARP_Q, kStages = STAGES;
 
-// The pre-pass takes CTA_SIZE keys a block. They are the group that shares a scale.
+// The keys that may share a scale. A block of the pre-pass quantizes one such group at a time.
 constexpr int kGroupKeys = CTA_SIZE;
 constexpr int kGroups = kCtaK / kGroupKeys;
 static_assert(kGroupKeys % 32 == 0 && kCtaK % kGroupKeys == 0, "a tile is whole groups of 32 keys");
@@ -36,7 +36,7 @@ static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
 // sageattn256/recipe.py explains these.
 constexpr float kQkLimit = QK_LIMIT, kPLimit = P_LIMIT, kVLimit = V_LIMIT;
 constexpr float kPLimitLog2 = P_LIMIT_LOG2;
-constexpr int kSamples = SAMPLES;
+constexpr int kSamples = SAMPLES, kSampleJitter = SAMPLE_JITTER;
 constexpr float kOutlierLog2 = OUTLIER_LOG2, kVCentring = V_CENTRING;
 constexpr float kQkSpreadFloor = QK_SPREAD_FLOOR, kVSpreadFloor = V_SPREAD_FLOOR;
 constexpr float kSpreadNoiseLog2 = SPREAD_NOISE_LOG2;

@@ -1,4 +1,4 @@
-// The one argument of every kernel. sageattn256/backends/cuda/params.py mirrors it.
+// The one argument of every kernel.
 #pragma once
 #include "workspace.cuh"
 
@@ -13,29 +13,46 @@ struct Sequence {
   int query_start, queries, key_start, keys;
 };
 
-struct Params {
+// An array in the workspace.
+template <class T>
+struct Region {
+  i64 offset;  // in bytes
+};
+
+// backends/cuda/structs.py reads this declaration, so the host always has the same fields.
+struct Arguments {
+  // These change from call to call, and come first.
   const QType* q;
   const KType* k;
   const VType* v;
   QType* out;
   float* lse;  // may be null
   const MaskType* mask;
-  const int *query_starts, *key_starts;  // null unless packed
+  const int* query_starts;  // null unless packed
+  const int* key_starts;
   u8* workspace;
 
   Strides q_strides, k_strides, v_strides, out_strides, mask_strides;
-  i64 tiles_at, scales_at, channels_at, coverage_at, live_at, partials_at, counters_at,
-      runs_done_at;
-  int batch, heads, kv_heads, heads_a_kv_head, queries, keys, head_dim;
+  Region<Tile> tile_region;
+  Region<TileScales> scale_region;
+  Region<Channels> channel_region;
+  Region<Coverage> coverage_region;
+  Region<u32> unmasked_region;
+  Region<Partial> partial_region;
+  Region<Counters> counter_region;
+  Region<int> runs_done_region;
+  int batch, heads, kv_heads, heads_per_kv_head, queries, keys, head_dim;
   int packed_queries, packed_keys;
   int query_blocks, key_tiles;
   int mask_batches, mask_heads, mask_blocks;  // 1 where the mask broadcasts
-  int live_cleared;  // by the host; if not, each word of live() has one writer
-  int whole_items, splits, items, mixed_heads;       // see qattn/schedule.cuh
-  int early_planes, early_runs, late_runs, staying;  // see fused/overlap.cuh; runs are a KV head's
+  int unmasked_cleared;  // by the host; if not, each word of unmasked() has one writer
+  int unsplit_work_tiles, kv_splits, work_tiles, interleaved_heads;  // see qattn/schedule.cuh
+  int early_heads, early_runs, late_runs, prepass_sms;               // see fused/overlap.cuh
   int causal;
   float scale;
+};
 
+struct Params : Arguments {
   // Starts are clamped, since a graph replay may bring values that the host never saw.
   DEVICE Sequence sequence(int b) const {
     if (!query_starts) return {0, queries, 0, keys};
@@ -45,7 +62,7 @@ struct Params {
     return {q0, nq, k0, causal ? min(nk, nq) : nk};
   }
 
-  DEVICE int kv_head(int head) const { return u32(head) / heads_a_kv_head; }
+  DEVICE int kv_head(int head) const { return u32(head) / heads_per_kv_head; }
   DEVICE float& lse_of(int b, int head, int query) const {
     return lse[i64(b * heads + head) * queries + query];
   }
@@ -56,39 +73,42 @@ struct Params {
     return kv_head * (packed_keys / kCtaK + batch) + sequence.key_start / kCtaK + b;
   }
 
-  DEVICE Tile& tile(int index) const { return region<Tile>(tiles_at)[index]; }
-  DEVICE TileScales& scales(int index) const { return region<TileScales>(scales_at)[index]; }
+  DEVICE Tile& tile(int index) const { return at(tile_region)[index]; }
+  DEVICE TileScales& scales(int index) const { return at(scale_region)[index]; }
   DEVICE Channels& channels(int b, int kv_head) const {
-    return region<Channels>(channels_at)[b * kv_heads + kv_head];
+    return at(channel_region)[b * kv_heads + kv_head];
   }
-  DEVICE Partial& partial(int piece, int row) const {
-    return region<Partial>(partials_at)[i64(piece) * min(queries, kCtaQ) + row];
+  DEVICE Partial& partial(int split, int row) const {
+    return at(partial_region)[i64(split) * min(queries, kCtaQ) + row];
   }
-  DEVICE Counters& counters() const { return *region<Counters>(counters_at); }
-  DEVICE int& runs_done(int plane) const { return region<int>(runs_done_at)[plane]; }
+  DEVICE Counters& counters() const { return *at(counter_region); }
+  DEVICE int& runs_done(int batch_head) const { return at(runs_done_region)[batch_head]; }
 
   DEVICE Coverage* coverage(int b, int head, int block) const {
-    const i64 plane = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
-    return region<Coverage>(coverage_at) +
-           (plane * mask_blocks + min(block, mask_blocks - 1)) * key_tiles;
+    const i64 batch_head = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
+    return at(coverage_region) +
+           (batch_head * mask_blocks + min(block, mask_blocks - 1)) * key_tiles;
   }
 
   // A bit for each key that some query attends to.
-  DEVICE u32* live(int b, int kv_head) const {
-    const int planes = min(mask_heads, kv_heads);
-    const i64 plane = min(b, mask_batches - 1) * planes + min(kv_head, planes - 1);
-    return region<u32>(live_at) + plane * key_tiles * (kCtaK / 32);
+  DEVICE u32* unmasked(int b, int kv_head) const {
+    const int kv_heads_of_mask = min(mask_heads, kv_heads);
+    const i64 batch_head =
+        min(b, mask_batches - 1) * kv_heads_of_mask + min(kv_head, kv_heads_of_mask - 1);
+    return at(unmasked_region) + batch_head * key_tiles * (kCtaK / 32);
   }
 
  private:
   template <class T>
-  DEVICE T* region(i64 at) const {
-    return reinterpret_cast<T*>(workspace + at);
+  DEVICE T* at(Region<T> region) const {
+    return reinterpret_cast<T*>(workspace + region.offset);
   }
-  static DEVICE int clamp(int x, int top) { return max(0, min(x, top)); }
+  static DEVICE int clamp(int x, int limit) { return max(0, min(x, limit)); }
 };
 
-static_assert(sizeof(Params) == PARAMS_BYTES, "params.py disagrees about the argument");
+static_assert(sizeof(Params) == PARAMS_BYTES, "every field belongs in Arguments");
+// For each Region<T>, that the host allots sizeof(T) an element.
+ASSERT_ELEMENT_SIZES
 
 // A block of queries of one head. qattn/schedule.cuh gives their order.
 struct Rows {
@@ -97,13 +117,13 @@ struct Rows {
 
   Rows() = default;
   DEVICE Rows(const Params& p, u32 block) {
-    const u32 unmixed = p.batch * p.heads - p.mixed_heads;
-    const bool mixed = block >= unmixed * p.query_blocks;
-    const u32 index = mixed ? block - unmixed * p.query_blocks : block;
-    const u32 period = mixed ? p.mixed_heads : p.query_blocks;
-    const u32 plane = mixed ? unmixed + index % period : index / period;
-    b = plane / p.heads, head = plane % p.heads, kv_head = p.kv_head(head);
-    first_query = (p.query_blocks - 1 - (mixed ? index / period : index % period)) * kCtaQ;
+    const u32 in_order = p.batch * p.heads - p.interleaved_heads;
+    const bool interleaved = block >= in_order * p.query_blocks;
+    const u32 index = interleaved ? block - in_order * p.query_blocks : block;
+    const u32 period = interleaved ? p.interleaved_heads : p.query_blocks;
+    const u32 batch_head = interleaved ? in_order + index % period : index / period;
+    b = batch_head / p.heads, head = batch_head % p.heads, kv_head = p.kv_head(head);
+    first_query = (p.query_blocks - 1 - (interleaved ? index / period : index % period)) * kCtaQ;
     sequence = p.sequence(b);
   }
   DEVICE int count() const { return min(kCtaQ, sequence.queries - first_query); }

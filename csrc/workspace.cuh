@@ -6,7 +6,7 @@
 // 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
 // loading a tile is a plain copy.
 template <int kRows, int kRowBytes>
-struct Image {
+struct Swizzled {
   static constexpr int kWidth = kRowBytes < 128 ? kRowBytes : 128;
   alignas(16) u8 bytes[kRows * kRowBytes];
 
@@ -24,13 +24,13 @@ struct Image {
   }
 };
 
-using QImage = Image<kCtaQ, kDim>;
-using KImage = Image<kCtaK, kDim>;
-using VImage = Image<kDim, kCtaK * kPvBytes>;  // transposed
+using QTile = Swizzled<kCtaQ, kDim>;
+using KTile = Swizzled<kCtaK, kDim>;
+using VTile = Swizzled<kDim, kCtaK * kPvBytes>;  // transposed
 
 struct Tile {
-  KImage k;
-  VImage v;
+  KTile k;
+  VTile v;
 };
 
 struct alignas(16) GroupScales {
@@ -39,7 +39,7 @@ struct alignas(16) GroupScales {
 };
 
 struct KeyScales {
-  static constexpr u16 kHidden = 0x8000;  // k's sign, under kMaskOfKeys
+  static constexpr u16 kMasked = 0x8000;  // k's sign, under kMaskOfKeys
   bfloat16 k, v;                          // NaN for a token that is not finite
 };
 
@@ -66,22 +66,17 @@ struct alignas(16) Channels {
 };
 
 // What a mask does to a block of queries and a tile of keys.
-enum class Coverage : u8 { empty, full, mixed, faint };
+enum class Coverage : u8 { empty, full, mixed, negligible };
 
 // One row's attention over a part of the keys.
 struct alignas(16) Partial {
   float mean[kDim];
-  float reference, total;
+  float row_max, row_sum;
 };
 
 // The statistics kernel clears these.
 struct Counters {
-  static constexpr int kProcessors = 1024;
-  int items_drawn, runs_drawn;
-  u32 processors[kProcessors / 32];  // a bit for each that runs quantize_kv
+  static constexpr int kSms = 1024;
+  int work_tiles_drawn, runs_drawn;
+  u32 sms[kSms / 32];  // a bit for each that runs quantize_kv
 };
-
-static_assert(sizeof(Counters) == COUNTERS_BYTES && sizeof(Tile) == TILE_BYTES &&
-                  sizeof(TileScales) == TILE_SCALES_BYTES && sizeof(Channels) == CHANNELS_BYTES &&
-                  sizeof(Partial) == PARTIAL_BYTES,
-              "variants.py disagrees about the workspace");

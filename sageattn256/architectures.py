@@ -1,6 +1,6 @@
-"""The one table of what each architecture has: formats, tiles, and where quantizing pays."""
+"""The one table of what each architecture has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .recipe import PRECISIONS, Precision
 
@@ -22,7 +22,8 @@ ARCHITECTURES: dict[Capability, Architecture] = {
     (9, 0): Architecture("sm_90a", ("hopper", "mma"), 227 * KIB),
     (12, 0): Architecture("sm_120", ("mma",), 99 * KIB),
 }
-TARGETS = tuple(architecture.target for architecture in ARCHITECTURES.values())
+BY_TARGET = {architecture.target: architecture for architecture in ARCHITECTURES.values()}
+TARGETS = tuple(BY_TARGET)
 OLDEST: Capability = (8, 0)
 
 
@@ -32,35 +33,6 @@ def has_fp8(capability: Capability) -> bool:
 
 def precisions(capability: Capability) -> list[Precision]:
     return [p for p in PRECISIONS if has_fp8(capability) or "fp8" not in (p.qk, p.pv)]
-
-
-@dataclass(frozen=True)
-class Tiles:
-    """A block attends from `cta_q` queries, `warp_q` a warp, to `cta_k` keys at a time."""
-
-    cta_q: int
-    cta_k: int
-    warp_q: int
-    stages: int  # key tiles in shared memory
-
-
-def tiles(
-    architecture: Architecture, backend: str, head_dim: int, precision: Precision, causal: bool
-) -> Tiles:
-    """The tiles for a padded head_dim."""
-    if backend == "hopper":
-        if head_dim == 256:  # 16-bit V doubles P's registers and V's shared memory
-            return Tiles(128, 64 if precision.pv == "fp16" else 128, 16, 3)
-        return Tiles(192, 64 if precision.pv == "fp16" else 128, 16, 4)
-
-    chosen = Tiles(128, 64, 16 if head_dim == 256 else 32, 2)
-    if head_dim == 128 and precision.accum == "fp16+fp32":
-        chosen = Tiles(128, 64, 16, 2) if causal else Tiles(128, 32, 32, 2)
-    elif head_dim == 128 and architecture.target == "sm_120":  # 32 rows a warp would spill
-        chosen = replace(chosen, warp_q=16)
-    if head_dim == 256 and architecture.target == "sm_90a":  # two blocks fit a multiprocessor
-        chosen = replace(chosen, cta_q=64)
-    return chosen
 
 
 FEWEST_QUERIES, FEWEST_KEYS = 2048, 1024  # below either, every call is left to torch

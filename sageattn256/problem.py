@@ -56,6 +56,14 @@ class Problem:
     def head_dim(self) -> int:
         return self.q.shape[3]
 
+    @property
+    def masks_keys_alone(self) -> bool:
+        """Whether the mask is bool, and the same for all queries of a KV head."""
+        mask = self.mask
+        if mask is None or mask.dtype != torch.bool:
+            return False
+        return mask.strides[2] == 0 and (mask.strides[1] == 0 or self.heads == self.kv_heads)
+
 
 class Tensors(NamedTuple):
     """A call's tensors in the caller's own layout. The backend fills `out` and `lse`."""

@@ -17,12 +17,13 @@ P_LIMIT = {"int8": 255.0, "fp8": 64.0, "fp16": 64.0}
 V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
 
 SAMPLES = 64  # tokens a head that the channel statistics are taken from
+SAMPLE_JITTER = 157  # odd; keeps the sample off the same few columns of an image
 OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
 # A channel of V loses its mean only if that is this share of its mean magnitude. Centring a channel
 # that lies around zero would give an attention sink's empty value a size, and floats are finest
 # near zero anyway: for FP8, the channel must all but never cross it.
 V_CENTRING = {"int8": 0.5, "fp8": 0.99, "fp16": 0.5}
-# A channel that is quiet in the sample may be loud elsewhere, so its spread is floored at this
+# A channel that is small in the sample may be large elsewhere, so its spread is floored at this
 # share of the mean spread.
 QK_SPREAD_FLOOR = 1 / 128
 V_SPREAD_FLOOR = 1 / 16
@@ -33,7 +34,7 @@ UNEVEN_OVER_MEAN = 3.0
 UNEVEN_OVER_MIN = 8.0
 QK_SCALE_FLOOR = 2.0**-120
 V_SCALE_FLOOR = 2.0**-40
-MASKED_BIAS = -60000.0  # an additive mask this low hides its key; float16's lowest is -65504
+MASKED_BIAS = -60000.0  # an additive mask this low masks its key; float16's lowest is -65504
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,11 @@ def padded_head_dim(head_dim: int) -> int:
     return next(width for width in HEAD_DIMS if width >= head_dim)
 
 
+def group_keys(head_dim: int, tile_keys: int) -> int:
+    """The keys that may share a scale."""
+    return 32 if head_dim > 128 else tile_keys
+
+
 def check_options(
     *,
     backend: str | None = None,
@@ -73,6 +79,8 @@ def check_options(
     pv_accum_dtype: str | None = None,
 ) -> None:
     """Raise ValueError for options that no device could take."""
+    if isinstance(backend, str) and backend.startswith("mma:"):  # another card's configuration
+        backend = "mma"
     for name, value, choices in (
         ("backend", backend, BACKENDS),
         ("qk_dtype", qk_dtype, QK_DTYPES),

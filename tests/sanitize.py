@@ -53,7 +53,7 @@ def errors(width, device, **choices):
 
     if choices["backend"] == "hopper":
         tensors = [x.expand(3, -1, -1, -1) for x in qkv(193, 515, width)]
-        with quantizing(early_planes=1, staying=2):
+        with quantizing(early_heads=1, prepass_sms=2):
             out = sageattn(*(x.to(device) for x in tensors), **choices)
         yield "overlapping pre-pass", relative_error(out.cpu(), exact_attention(*tensors))
 

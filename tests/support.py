@@ -104,10 +104,10 @@ every_width = pytest.mark.parametrize("head_dim", WIDTHS, ids="d{}".format)
 
 
 @contextmanager
-def quantizing(early_planes, staying):
-    """Whatever a call's size, `staying` multiprocessors quantize all but the first KV heads."""
+def quantizing(early_heads, prepass_sms):
+    """Whatever a call's size, `prepass_sms` SMs quantize all but the first KV heads."""
     forced = mock.patch.object(
-        plan, "schedule", lambda *_: Schedule(0, 0, 1, early_planes, staying)
+        plan, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
     )
     with forced, mock.patch.object(operator, "_prepared", {}):
         yield

@@ -1,4 +1,4 @@
-// Reads a mask once, to tell which tiles it hides or leaves alone and which keys are live.
+// Reads a mask once, to tell which tiles it hides or leaves alone and which keys are unmasked.
 #pragma once
 #include "params.cuh"
 #include "ptx/convert.cuh"
@@ -17,13 +17,13 @@ struct Strip {
   };
 
   u32 seen[4] = {};     // bool: the OR of the rows
-  u32 live = 0;         // additive: a bit for each key above kMaskedBias
+  u32 unmasked = 0;     // additive: a bit for each key above kMaskedBias
   bool finite = false;  // additive: some entry is not -inf
   bool neutral = true;  // every entry is True, or zero
 
   // Returns whether this row has a key far enough above kMaskedBias to drown those below it.
   DEVICE bool add(const Row& row) {
-    bool drowns = false;
+    bool sees_key = false;
     if constexpr (kSame<T, bool>) {
       UNROLL
       for (int i = 0; i < 4; ++i) seen[i] |= row.words[i];
@@ -32,17 +32,17 @@ struct Strip {
       UNROLL
       for (int i = 0; i < kKeys; ++i) {
         const float bias = ptx::to_float(row.keys[i]);
-        if (!(bias <= kMaskedBias)) live |= 1 << i;
+        if (!(bias <= kMaskedBias)) unmasked |= 1 << i;
         finite |= bias != -infinity();
         neutral &= bias == 0;
-        drowns |= bias > kMaskedBias / 2;
+        sees_key |= bias > kMaskedBias / 2;
       }
     }
-    return drowns;
+    return sees_key;
   }
 
-  DEVICE u32 live_keys() const {
-    u32 bits = live;
+  DEVICE u32 unmasked_keys() const {
+    u32 bits = unmasked;
     UNROLL
     for (int i = 0; i < 16; ++i) bits |= u32((seen[i / 4] >> i % 4 * 8 & 0xff) != 0) << i;
     return bits;
@@ -54,11 +54,11 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
     classify_mask(const __grid_constant__ Params p) {
   using MaskStrip = Strip<MaskType>;
   constexpr int kLanes = kCtaK / MaskStrip::kKeys, kRowsAtOnce = 32 / kLanes;
-  __shared__ int row_drowns[kCtaQ];
+  __shared__ int row_sees_key[kCtaQ];
   ptx::allow_next_kernel();
 
-  const int block = blockIdx.x % p.mask_blocks, plane = blockIdx.x / p.mask_blocks;
-  const int head = plane % p.mask_heads, b = plane / p.mask_heads, lane = lane_index();
+  const int block = blockIdx.x % p.mask_blocks, batch_head = blockIdx.x / p.mask_blocks;
+  const int head = batch_head % p.mask_heads, b = batch_head / p.mask_heads, lane = lane_index();
   const Sequence sequence = p.sequence(b);
   const Strides& strides = p.mask_strides;
   const int rows = min(sequence.queries - block * kCtaQ, strides.token ? kCtaQ : 1);
@@ -67,9 +67,9 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
   const bool vectors = kMaskContiguous && (u64(mask) | strides.token * sizeof(MaskType)) % 16 == 0;
   const int tiles = ceil_div(sequence.keys, kCtaK);
   Coverage* coverage = p.coverage(b, head, block);
-  u32* live = p.live(b, p.kv_head(head));
+  u32* unmasked = p.unmasked(b, p.kv_head(head));
 
-  if (threadIdx.x < kCtaQ) row_drowns[threadIdx.x] = threadIdx.x >= rows;
+  if (threadIdx.x < kCtaQ) row_sees_key[threadIdx.x] = threadIdx.x >= rows;
   __syncthreads();
 
   for (int tile = threadIdx.x / 32; tile < tiles; tile += kClassifyThreads / 32) {
@@ -86,9 +86,10 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
         for (int i = 0; i < kInFlight; ++i) load(loaded[i], mask + row(i) * strides.token);
         UNROLL
         for (int i = 0; i < kInFlight; ++i) {
-          const u32 drowning = __ballot_sync(kWholeWarp, strip.add(loaded[i]));
-          const bool any = drowning >> lane & (kWholeWarp >> (32 - kLanes));
-          if (!kSame<MaskType, bool> && lane % kLanes == 0 && any) atomicOr(&row_drowns[row(i)], 1);
+          const u32 seeing = __ballot_sync(kWholeWarp, strip.add(loaded[i]));
+          const bool any = seeing >> lane & (kWholeWarp >> (32 - kLanes));
+          if (!kSame<MaskType, bool> && lane % kLanes == 0 && any)
+            atomicOr(&row_sees_key[row(i)], 1);
         }
       }
     };
@@ -105,17 +106,17 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
       });
     }
 
-    const u32 bits = strip.live_keys() & ((1u << max(0, min(sequence.keys - key, 16))) - 1);
+    const u32 bits = strip.unmasked_keys() & ((1u << max(0, min(sequence.keys - key, 16))) - 1);
     UNROLL
     for (int word = 0; word < kCtaK / 32; ++word) {
-      const u32 all = __reduce_or_sync(kWholeWarp, column / 32 == word ? bits << column % 32 : 0);
-      u32* const to = live + tile * (kCtaK / 32) + word;
-      if (lane == 0 && !p.live_cleared) *to = all;
+      const u32 all = ptx::warp_or(column / 32 == word ? bits << column % 32 : 0);
+      u32* const to = unmasked + tile * (kCtaK / 32) + word;
+      if (lane == 0 && !p.unmasked_cleared) *to = all;
       else if (lane == 0 && all) atomicOr(to, all);
     }
     const Coverage verdict = __all_sync(kWholeWarp, strip.neutral)  ? Coverage::full
                              : __any_sync(kWholeWarp, bits)         ? Coverage::mixed
-                             : __any_sync(kWholeWarp, strip.finite) ? Coverage::faint
+                             : __any_sync(kWholeWarp, strip.finite) ? Coverage::negligible
                                                                     : Coverage::empty;
     if (lane == 0) coverage[tile] = verdict;
   }
@@ -123,9 +124,9 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
   // A tile of the lowest float counts only for a row that has nothing better, as in torch.
   if constexpr (!kSame<MaskType, bool>) {
     __syncthreads();
-    const bool drowned = __syncthreads_and(row_drowns[threadIdx.x % kCtaQ]) && !p.causal;
+    const bool all_see_a_key = __syncthreads_and(row_sees_key[threadIdx.x % kCtaQ]) && !p.causal;
     for (int tile = threadIdx.x; tile < tiles; tile += kClassifyThreads)
-      if (coverage[tile] == Coverage::faint)
-        coverage[tile] = drowned ? Coverage::empty : Coverage::mixed;
+      if (coverage[tile] == Coverage::negligible)
+        coverage[tile] = all_see_a_key ? Coverage::empty : Coverage::mixed;
   }
 }

@@ -12,20 +12,20 @@ struct Run {
   int b, kv_head, first_tile;
   u32 begin, end;  // in keys, as far as the sequence has tiles
   Sequence sequence;
-  const u32* live;
+  const u32* unmasked;
 
-  DEVICE Run(const Params& p, u32 plane, u32 index, u32 runs) {
-    b = plane / p.kv_heads, kv_head = plane % p.kv_heads;
+  DEVICE Run(const Params& p, u32 batch_head, u32 index, u32 runs) {
+    b = batch_head / p.kv_heads, kv_head = batch_head % p.kv_heads;
     sequence = p.sequence(b);
     first_tile = p.first_tile(b, kv_head, sequence);
-    if (kHasMask) live = ptx::opaque(p.live(b, kv_head));
+    if (kHasMask) unmasked = ptx::opaque(p.unmasked(b, kv_head));
     const u32 groups = ceil_div(sequence.keys, kCtaK) * kGroups;
     const u32 share = groups / runs, longer = groups % runs;
     begin = (index * share + min(index, longer)) * kGroupKeys;
     end = begin + (share + (index < longer)) * kGroupKeys;
   }
 
-  DEVICE bool is_live(u32 key) const { return !kHasMask || live[key / 32] >> key % 32 & 1; }
+  DEVICE bool is_unmasked(u32 key) const { return !kHasMask || unmasked[key / 32] >> key % 32 & 1; }
 };
 
 // Reads a thread's channels of K or V.
@@ -85,15 +85,15 @@ struct KeyScale {
     for (int word = 0; word < kGroupKeys / 32; ++word) {
       const int i = 32 * word + lane_index();
       const u32 size = sizes.whole(first_key, i);
-      most = max(most, size), least = min(least, run.is_live(first_key + i) ? size : 0);
+      most = max(most, size), least = min(least, run.is_unmasked(first_key + i) ? size : 0);
       mean += __uint_as_float(size) * (1.f / kGroupKeys);
     }
-    const float largest = __uint_as_float(__reduce_max_sync(kWholeWarp, most));
-    const float smallest = __uint_as_float(__reduce_min_sync(kWholeWarp, least));
+    const float largest = __uint_as_float(ptx::warp_max(most));
+    const float smallest = __uint_as_float(ptx::warp_min(least));
     constexpr float kOne = 1 << 20;  // integers have a reduction of one instruction
     const u32 share = __float2uint_rn(mean * ptx::reciprocal(largest) * kOne);
     even = (largest > 0) & (largest < infinity()) &
-           (__reduce_add_sync(kWholeWarp, share) >= u32(kOne / kUnevenOverMean)) &
+           (ptx::warp_sum(share) >= u32(kOne / kUnevenOverMean)) &
            (largest <= kUnevenOverMin * smallest);
 
     const float size = even ? largest : __uint_as_float(sizes.whole(first_key, key));

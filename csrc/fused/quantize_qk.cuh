@@ -99,9 +99,9 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
     for (int r = 0; r < 2; ++r)
       store_channels(p.tile(tile).k, place + key(r), 64 * part, x, r, scale.inverse_of(key(r)));
     if (warp % (2 * kParts)) continue;
-    const bool hidden = kMaskOfKeys && !run.is_live(first_key + scaled_key);
+    const bool masked = kMaskOfKeys && !run.is_unmasked(first_key + scaled_key);
     TileScales& scales = p.scales(tile);
-    scales.key[place + scaled_key].k = {u16(scale.value.bits | hidden * KeyScales::kHidden)};
+    scales.key[place + scaled_key].k = {u16(scale.value.bits | masked * KeyScales::kMasked)};
     if (threadIdx.x == 0) {
       GroupScales& group = scales.group[place / kGroupKeys];
       group.k = ptx::to_float(scale.value), group.k_uneven = !scale.even;
@@ -154,7 +154,7 @@ struct QueryRows {
   }
 
   // Each thread gets, for its two rows, the factor from scores to log2 logits, but for K's scale.
-  DEVICE void quantize(const QueryFactors& factors, float sm_scale, QImage& image, int row,
+  DEVICE void quantize(const QueryFactors& factors, float sm_scale, QTile& image, int row,
                        float (&scales)[2]) {
     const u32 lane = ptx::opaque(threadIdx.x) % 32;
     float x[kDim / 2] = {};

@@ -16,23 +16,23 @@ enum class Centring { none, all, off_zero };
 struct Shared {
   i64 offset[kSamples];  // of each sampled token
   float size_log2[kSamples];
-  int live_before[kThreads], warp_total[kWarps];
+  int unmasked_before[kThreads], warp_total[kWarps];
   alignas(16) float by_warp[kWarps][kDim];
   alignas(16) float by_channel[kDim];
 };
 
-// Which of `count` tokens fills a slot. The jitter keeps it off the same few columns of an image.
+// Which of `count` tokens fills a slot.
 DEVICE i64 sampled_rank(int slot, i64 count) {
   if (count <= kSamples) return slot;
-  return (slot * count + slot * 157 % kSamples * count / kSamples) / kSamples;
+  return (slot * count + slot * kSampleJitter % kSamples * count / kSamples) / kSamples;
 }
 
-// This thread's sample among the live keys, and how many of those there are.
-DEVICE int sample_live_key(Shared& shared, const u32* live, int keys, int& count) {
+// This thread's sample among the unmasked keys, and how many of those there are.
+DEVICE int sample_unmasked_key(Shared& shared, const u32* unmasked, int keys, int& count) {
   const int words = ceil_div(keys, 32), share = ceil_div(words, kThreads), warp = threadIdx.x / 32;
   int own = 0;
   for (int i = threadIdx.x * share; i < min(words, (threadIdx.x + 1) * share); ++i)
-    own += __popc(live[i]);
+    own += __popc(unmasked[i]);
   int through = own;
   UNROLL
   for (int step = 1; step < 32; step *= 2) {
@@ -42,19 +42,19 @@ DEVICE int sample_live_key(Shared& shared, const u32* live, int keys, int& count
   if (lane_index() == 31) shared.warp_total[warp] = through;
   __syncthreads();
   const int total = lane_index() < kWarps ? shared.warp_total[lane_index()] : 0;
-  count = __reduce_add_sync(kWholeWarp, total);
-  shared.live_before[threadIdx.x] =
-      through - own + __reduce_add_sync(kWholeWarp, lane_index() < warp ? total : 0);
+  count = ptx::warp_sum(total);
+  shared.unmasked_before[threadIdx.x] =
+      through - own + ptx::warp_sum(lane_index() < warp ? total : 0);
   __syncthreads();
   if (threadIdx.x >= min(count, kSamples)) return 0;
 
   int rank = sampled_rank(threadIdx.x, count), owner = 0;
   for (int step = kThreads / 2; step; step /= 2)
-    if (shared.live_before[owner + step] <= rank) owner += step;
-  rank -= shared.live_before[owner];
+    if (shared.unmasked_before[owner + step] <= rank) owner += step;
+  rank -= shared.unmasked_before[owner];
   int word = owner * share;
-  while (rank >= __popc(live[word])) rank -= __popc(live[word++]);
-  u32 bits = live[word];
+  while (rank >= __popc(unmasked[word])) rank -= __popc(unmasked[word++]);
+  u32 bits = unmasked[word];
   while (rank--) bits &= bits - 1;
   return word * 32 + __ffs(bits) - 1;
 }
@@ -173,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
   Channels& channels = p.channels(b, kv_head);
 
   if (blockIdx.x % 3 == 0) {
-    const int sharing = p.heads_a_kv_head;
+    const int sharing = p.heads_per_kv_head;
     const i64 count = i64(sharing) * sequence.queries;
     const int samples = min(count, i64(kSamples));
     if (c < samples) {
@@ -188,8 +188,9 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
   }
 
   int count = sequence.keys;
-  const int key = kHasMask ? sample_live_key(shared, p.live(b, kv_head), sequence.keys, count)
-                           : sampled_rank(c, count);
+  const int key = kHasMask
+                      ? sample_unmasked_key(shared, p.unmasked(b, kv_head), sequence.keys, count)
+                      : sampled_rank(c, count);
   const int samples = min(count, kSamples), token = sequence.key_start + key;
   if (blockIdx.x % 3 == 1) {
     if (c < samples) shared.offset[c] = p.k_strides.of(b, kv_head, token);

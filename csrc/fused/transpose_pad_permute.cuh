@@ -64,7 +64,7 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
     }
 
     const int tile = run.first_tile + first_key / kCtaK, place = first_key % kCtaK;
-    VImage& image = p.tile(tile).v;
+    VTile& image = p.tile(tile).v;
     UNROLL
     for (int c = 0; c < 8; ++c) {
       const int row = 2 * octet + c % 2, further = 32 * part + c / 2 * 8;

@@ -35,6 +35,12 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
   return y;
 }
 
+// Reductions of integers over a whole warp.
+DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(kWholeWarp, x); }
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(kWholeWarp, x); }
+DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(kWholeWarp, x); }
+DEVICE u32 warp_or(u32 x) { return __reduce_or_sync(kWholeWarp, x); }
+
 // Hides where a value came from, so that what follows from it is computed again here instead of
 // being held in registers.
 template <class T>

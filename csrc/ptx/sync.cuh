@@ -45,7 +45,7 @@ DEVICE int load_acquiring(const int& sum) {
   return x;
 }
 
-DEVICE int processor_index() {
+DEVICE int sm_index() {
   int index;
   asm volatile("mov.u32 %0, %%smid;" : "=r"(index));
   return index;

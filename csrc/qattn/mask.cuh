@@ -4,13 +4,13 @@
 #include "ptx/convert.cuh"
 #include "qattn/schedule.cuh"
 
-DEVICE void hide(float& logit) { logit = -infinity(); }
-DEVICE void hide(u32& score) { score = __float_as_uint(-infinity()); }
+DEVICE void mask_out(float& logit) { logit = -infinity(); }
+DEVICE void mask_out(u32& score) { score = __float_as_uint(-infinity()); }
 
 template <class Logit, class T>
 DEVICE void apply_entry(Logit& logit, T entry) {
   if constexpr (kSame<T, bool>) {
-    if (!entry) hide(logit);
+    if (!entry) mask_out(logit);
   } else {
     // The lowest float times log2(e) would overflow, and it must stay apart from -inf.
     const float bias = ptx::to_float(entry);
@@ -19,7 +19,7 @@ DEVICE void apply_entry(Logit& logit, T entry) {
 }
 
 // `row` is the fragment's first within the block. For a tile that adds no bias, `logits` may be raw
-// scores. Hidden ones are replaced, never added to, so that nothing a hidden key holds gets
+// scores. Masked ones are replaced, never added to, so that nothing a masked key holds gets
 // through.
 template <class Logit>
 DEVICE void apply_mask(const Params& p, const Rows& rows, int row, const TilePlace& place,
@@ -53,7 +53,7 @@ DEVICE void apply_mask(const Params& p, const Rows& rows, int row, const TilePla
     if (place.on_edge) {
       UNROLL
       for (int i = 0; i < kScores; ++i)
-        if (row_of(i) == r && column_of(i) >= visible) hide(logits[i]);
+        if (row_of(i) == r && column_of(i) >= visible) mask_out(logits[i]);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Attention on mma.sync, for every architecture from Ampere on. A block takes one item.
+// Attention on mma.sync, for every architecture from Ampere on. A block takes one work tile.
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
@@ -17,7 +17,7 @@ struct Stage {
 
 // Q lies behind the stages. Where it moves on to registers, it borrows the last stage instead.
 constexpr int kQAt = (kStages - kQInRegisters) * sizeof(Stage);
-static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QImage) <= SHARED_BYTES,
+static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QTile) <= SHARED_BYTES,
               "variants.py allots too little shared memory");
 
 // With two fragments a warp, no register is left to keep an address that follows from this.
@@ -55,18 +55,18 @@ struct Operands {
 struct Queries {
   u32 held[kFragments][kQkSteps][4];
 
-  DEVICE Queries(const QImage& q, int row) {
-    const Operands<QImage, true> image(q, row);
+  DEVICE Queries(const QTile& q, int row) {
+    const Operands<QTile, true> image(q, row);
     UNROLL
     for (int f = 0; f < kFragments; ++f) UNROLL
     for (int step = 0; step < kQkSteps; ++step)
       if (kQInRegisters) image.load(held[f][step], 16 * f, step);
   }
 
-  DEVICE void multiply(u32 (&scores)[kFragments][kScores], const QImage& q, int row,
-                       const KImage& k) {
-    const Operands<QImage, true> image(q, row);
-    const Operands<KImage, false> keys(k);
+  DEVICE void multiply(u32 (&scores)[kFragments][kScores], const QTile& q, int row,
+                       const KTile& k) {
+    const Operands<QTile, true> image(q, row);
+    const Operands<KTile, false> keys(k);
     UNROLL
     for (int step = 0; step < kQkSteps; ++step) {
       UNROLL
@@ -87,8 +87,8 @@ struct Queries {
 };
 
 DEVICE void add_values(Accumulator (&results)[kFragments],
-                       const Probabilities (&probabilities)[kFragments], const VImage& v) {
-  const Operands<VImage, false> values(v);
+                       const Probabilities (&probabilities)[kFragments], const VTile& v) {
+  const Operands<VTile, false> values(v);
   constexpr int kChunk = kFragments == 1 ? 32 : 16;
   UNROLL
   for (int first = 0; first < kDim; first += kChunk) {
@@ -108,7 +108,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
       }
     }
     UNROLL
-    for (int f = 0; f < kFragments; ++f) results[f].merge(first, products[f]);
+    for (int f = 0; f < kFragments; ++f) results[f].accumulate(first, products[f]);
     if ((first + kChunk) % (2 * kChunk) == 0) ptx::end_block(values.base);
   }
 }
@@ -117,17 +117,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     mma_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) u8 memory[];
   Stage* const stages = reinterpret_cast<Stage*>(memory);
-  QImage& q = *reinterpret_cast<QImage*>(memory + kQAt);
+  QTile& q = *reinterpret_cast<QTile*>(memory + kQAt);
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
 
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
-  const Item own(p, blockIdx.x);
+  const WorkTile own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  // For later: the main loop has no registers for the item, nor with two fragments for its range.
-  __shared__ Item item;
+  // For later: the main loop has no registers for the work tile, nor with two fragments for its
+  // range.
+  __shared__ WorkTile work;
   __shared__ TileRange kept_range;
-  if (threadIdx.x == 0) item = own;
+  if (threadIdx.x == 0) work = own;
   if (threadIdx.x == 0 && kFragments > 1) kept_range = {p, own};
 
   float q_scales[kFragments][2];
@@ -165,17 +166,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       scores[i / kScores][i % kScores] = __float_as_uint(softmax::kScoreBias);
     queries.multiply(scores, q, row(0), stages[stage].tile.k);
 
-    const TilePlace place = range.place(tile, item.rows);
+    const TilePlace place = range.place(tile, work.rows);
     Probabilities probabilities[kFragments];
     UNROLL
     for (int f = 0; f < kFragments; ++f) {
       auto mask = [&](auto& logits) {
-        if (place.masked()) apply_mask(p, item.rows, row(f), place, logits);
+        if (place.masked()) apply_mask(p, work.rows, row(f), place, logits);
       };
       softmax::of_tile(
           scores[f], stages[stage].scales, q_scales[f], place, [] {}, mask, probabilities[f],
-          [&] { results[f].compare(probabilities[f]); });
-      results[f].weigh(probabilities[f]);
+          [&] { results[f].check_max(probabilities[f]); });
+      results[f].begin_tile(probabilities[f]);
     }
 
     add_values(results, probabilities, stages[stage].tile.v);
@@ -183,5 +184,5 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   }
   UNROLL
   for (int f = 0; f < kFragments; ++f)
-    store_result(p, Item(item), item.rows.channels(p).v, row(f), results[f]);
+    store_result(p, WorkTile(work), work.rows.channels(p).v, row(f), results[f]);
 }

@@ -1,4 +1,4 @@
-// Writing results: a whole item's to the output, a piece's to the workspace for merge_splits.
+// Writing results: a whole work tile's to the output, a split's to the workspace for merge_splits.
 #pragma once
 #include "ptx/sync.cuh"
 #include "qattn/accumulator.cuh"
@@ -20,16 +20,16 @@ struct ValueChannels {
 };
 
 // start_lse has left the first term there.
-DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float reference, float total) {
+DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float row_max, float row_sum) {
   if (!p.lse) return;
   float& lse = p.lse_of(rows.b, rows.head, query);
-  lse = total == 0 ? -infinity() : lse + (reference + (ptx::log2(total) - kPLimitLog2)) * kLn2;
+  lse = row_sum == 0 ? -infinity() : lse + (row_max + (ptx::log2(row_sum) - kPLimitLog2)) * kLn2;
 }
 
 // `row` is the fragment's first within the block.
-DEVICE void store_result(const Params& p, const Item& item, const ValueSpreads& spreads, int row,
-                         Accumulator& result) {
-  const Rows& rows = item.rows;
+DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSpreads& spreads,
+                         int row, Accumulator& result) {
+  const Rows& rows = work.rows;
   auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
   auto exists = [&](int r) { return query(r) < rows.sequence.queries; };
   // transpose_pad_permute ordered the channels so that a thread holds eight neighbours of each 32.
@@ -40,13 +40,13 @@ DEVICE void store_result(const Params& p, const Item& item, const ValueSpreads& 
   };
 
   float x[8];
-  if (item.piece >= 0) {
-    result.finish();
+  if (work.split >= 0) {
+    result.normalize();
     UNROLL
     for (int r = 0; r < 2; ++r) {
       if (!exists(r)) continue;
-      Partial& partial = p.partial(item.piece, row + row_in_fragment(r));
-      partial.reference = result.reference[r], partial.total = result.total[r];
+      Partial& partial = p.partial(work.split, row + row_in_fragment(r));
+      partial.row_max = result.row_max[r], partial.row_sum = result.row_sum[r];
       UNROLL
       for (int part = 0; part < kDim / 32; ++part) {
         gather(x, part, r);
@@ -61,7 +61,7 @@ DEVICE void store_result(const Params& p, const Item& item, const ValueSpreads& 
   ValueChannels values[kAhead];
   UNROLL
   for (int part = 0; part < kAhead; ++part) values[part].load(spreads, channel(part));
-  result.finish();
+  result.normalize();
 
   QType* const out[2] = {rows.output(p, row + row_in_fragment(0)) + channel(0),
                          rows.output(p, row + row_in_fragment(1)) + channel(0)};
@@ -78,48 +78,48 @@ DEVICE void store_result(const Params& p, const Item& item, const ValueSpreads& 
   }
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    if (result.total[r] == 0)  // a row that sees no key gives zeros, as in torch
+    if (result.row_sum[r] == 0)  // a row that sees no key gives zeros, as in torch
       ROLLED
     for (int part = 0; part < kParts; ++part) store_octet(out[r], 32 * part, left(r), {});
     if (exists(r) && first_column() == 0)
-      finish_lse(p, rows, query(r), result.reference[r], result.total[r]);
+      finish_lse(p, rows, query(r), result.row_max[r], result.row_sum[r]);
   }
 }
 
 constexpr int kMergeRows = MERGE_THREADS / (kDim / 8);
-static_assert(kCtaQ % kMergeRows == 0, "a block merges rows of one item");
+static_assert(kCtaQ % kMergeRows == 0, "a block merges rows of one work");
 
-// Merges the pieces of split items by their log-sum-exp. A thread takes eight channels of a row.
+// Merges the KV splits of split work tiles by their log-sum-exp. A thread takes eight channels of a
+// row.
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     merge_splits(const __grid_constant__ Params p) {
   const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
   const int row = blockIdx.x % (kCtaQ / kMergeRows) * kMergeRows + threadIdx.x / (kDim / 8);
-  const Rows rows(p, p.whole_items + block);
+  const Rows rows(p, p.unsplit_work_tiles + block);
   const int query = rows.first_query + row;
   ptx::wait_for_previous_kernel();
   if (query >= rows.sequence.queries) return;
 
   ValueChannels values;
   values.load(rows.channels(p).v, channel);
-  float reference = -kFloatMax, total = 0, x[8] = {};
+  float row_max = -kFloatMax, row_sum = 0, x[8] = {};
   UNROLL_BY(4)
-  for (int part = 0; part < p.splits; ++part) {
-    const Partial& partial = p.partial(block * p.splits + part, row);
+  for (int part = 0; part < p.kv_splits; ++part) {
+    const Partial& partial = p.partial(block * p.kv_splits + part, row);
     float mean[8];
     load_floats(mean, partial.mean + channel);
-    const bool blind = partial.total == 0;
-    const float raised = fmaxf(reference, partial.reference),
-                shrink = ptx::exp2(reference - raised);
-    const float weight = partial.total * ptx::exp2(partial.reference - raised);
-    reference = raised, total = total * shrink + weight;
+    const bool fully_masked = partial.row_sum == 0;
+    const float new_max = fmaxf(row_max, partial.row_max), rescale = ptx::exp2(row_max - new_max);
+    const float weight = partial.row_sum * ptx::exp2(partial.row_max - new_max);
+    row_max = new_max, row_sum = row_sum * rescale + weight;
     UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = x[i] * shrink + (blind ? 0 : mean[i] * weight);
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * rescale + (fully_masked ? 0 : mean[i] * weight);
   }
   UNROLL
-  for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(total);
+  for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(row_sum);
   values.restore(x);
   UNROLL
-  for (int i = 0; i < 8; ++i) x[i] = total == 0 ? 0 : x[i];
+  for (int i = 0; i < 8; ++i) x[i] = row_sum == 0 ? 0 : x[i];
   store_octet(rows.output(p, row), channel, p.head_dim, x);
-  if (channel == 0) finish_lse(p, rows, query, reference, total);
+  if (channel == 0) finish_lse(p, rows, query, row_max, row_sum);
 }

@@ -1,21 +1,21 @@
 // The ring of stages in Hopper's shared memory, and the warp that fills it.
 //
-// The producer draws items from a counter. It sends a boundary, then the item's tiles, and after
-// the last item one more boundary.
+// The producer draws work tiles from a counter. It sends a boundary, then the work tile's tiles,
+// and after the last work tile one more boundary.
 #pragma once
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
 #include "qattn/schedule.cuh"
 
 // What a stage holds.
-struct alignas(8) Label {
+struct alignas(8) StageInfo {
   u32 flags;
   int first_key;
   static constexpr u32 kOnEdge = 1, kReadsMask = 2, kOneGroup = 4;  // as in TilePlace
-  static constexpr u32 kLast = 8;                                   // no tile of this item follows
-  static constexpr u32 kDone = 16;                                  // no item follows this boundary
+  static constexpr u32 kLast = 8;   // no tile of this work tile follows
+  static constexpr u32 kDone = 16;  // no work tile follows this boundary
 
-  static DEVICE Label of_tile(const TilePlace& place, bool last) {
+  static DEVICE StageInfo of_tile(const TilePlace& place, bool last) {
     return {place.on_edge * kOnEdge | place.reads_mask * kReadsMask | place.one_group * kOneGroup |
                 last * kLast,
             place.first_key};
@@ -26,7 +26,7 @@ struct alignas(8) Label {
   }
 };
 
-// What the consumers need between two items, and would wait long for in global memory.
+// What the consumers need between two work tiles, and would wait long for in global memory.
 struct Boundary {
   ValueSpreads spreads;  // of the one before
   QueryFactors factors;  // of the one after
@@ -39,17 +39,17 @@ union Stage {
 
 struct Shared {
   u32 bias_root[32];  // for wgmma_fill; first, as memcheck takes its operands for 4 KiB long
-  Label labels[kStages];
+  StageInfo info[kStages];
   ptx::MBarrier full[kStages], empty[kStages];
   // Here because the main loop has no registers for them. The producer writes one while it can be
-  // kStages items ahead of a consumer that still reads the one before those.
-  Item items[kStages + 2];
+  // kStages work tiles ahead of a consumer that still reads the one before those.
+  WorkTile work_tiles[kStages + 2];
 
-  alignas(1024) QImage q;  // the swizzle repeats every 1024 bytes
+  alignas(1024) QTile q;  // the swizzle repeats every 1024 bytes
   Stage stages[kStages];
   TileScales scales[kStages];
 
-  DEVICE Item& item(u32 count) { return items[count % (kStages + 2)]; }
+  DEVICE WorkTile& work(u32 count) { return work_tiles[count % (kStages + 2)]; }
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "variants.py allots too little shared memory");
 
@@ -77,61 +77,61 @@ DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
 // slots from the consumers.
 DEVICE void produce(const Params& p, Shared& shared) {
   Ring ring;
-  u32 count = 0;  // of items sent
-  auto send = [&](const Label& label, u32 bytes, auto copy) {
+  u32 count = 0;  // of work tiles sent
+  auto send = [&](const StageInfo& info, u32 bytes, auto copy) {
     ptx::MBarrier& full = shared.full[ring.stage];
     shared.empty[ring.stage].wait(ring.parity ^ 1);
     if (ptx::elect_one()) {
-      shared.labels[ring.stage] = label;
+      shared.info[ring.stage] = info;
       full.arrive_expecting(bytes);
       copy(shared.stages[ring.stage], full);
     }
     ring.advance();
   };
-  auto send_tile = [&](const Label& label, int stored) {
-    send(label, sizeof(Tile) + sizeof(TileScales), [&](Stage& stage, ptx::MBarrier& full) {
+  auto send_tile = [&](const StageInfo& info, int stored) {
+    send(info, sizeof(Tile) + sizeof(TileScales), [&](Stage& stage, ptx::MBarrier& full) {
       ptx::bulk_copy(stage.tile, p.tile(stored), full);
       ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
     });
   };
   auto send_boundary = [&](u32 flags) {
-    const bool before = count, after = flags != Label::kDone;
+    const bool before = count, after = flags != StageInfo::kDone;
     const u32 bytes = before * sizeof(ValueSpreads) + after * sizeof(QueryFactors);
-    auto channels = [&](u32 of) -> auto& { return shared.item(of).rows.channels(p); };
+    auto channels = [&](u32 of) -> auto& { return shared.work(of).rows.channels(p); };
     send({flags}, bytes, [&](Stage& stage, ptx::MBarrier& full) {
       if (before) ptx::bulk_copy(stage.boundary.spreads, channels(count - 1).v, full);
       if (after) ptx::bulk_copy(stage.boundary.factors, channels(count).q, full);
     });
   };
-  auto publish = [&](const Item& item) {
+  auto publish = [&](const WorkTile& work) {
     __syncwarp();
-    if (lane_index() == 0) shared.item(count) = item;
+    if (lane_index() == 0) shared.work(count) = work;
     __syncwarp();
   };
 
   for (;;) {
-    const int drawn = lane_index() == 0 ? atomicAdd(&p.counters().items_drawn, 1) : 0;
+    const int drawn = lane_index() == 0 ? atomicAdd(&p.counters().work_tiles_drawn, 1) : 0;
     const int index = __shfl_sync(kWholeWarp, drawn, 0);
-    if (index >= p.items) break;
+    if (index >= p.work_tiles) break;
     publish({p, index});
-    const Item& item = shared.item(count);
-    if (!item.rows.exist()) continue;
-    prefetch_queries(p, item.rows);
-    wait_for_tiles(p, item.rows);
+    const WorkTile& work = shared.work(count);
+    if (!work.rows.exist()) continue;
+    prefetch_queries(p, work.rows);
+    wait_for_tiles(p, work.rows);
 
-    const TileRange range(p, item);
+    const TileRange range(p, work);
     int tile = range.skip_empty(range.begin);
-    send_boundary((tile >= range.end) * Label::kLast);
+    send_boundary((tile >= range.end) * StageInfo::kLast);
     ++count;
     ROLLED
     while (tile < range.end) {
       const int next = range.skip_empty(tile + 1);
-      send_tile(Label::of_tile(range.place(tile, item.rows), next >= range.end),
+      send_tile(StageInfo::of_tile(range.place(tile, work.rows), next >= range.end),
                 range.stored + tile);
       tile = next;
     }
   }
   publish({});  // it has no rows for the consumers to load
-  send_boundary(Label::kDone);
+  send_boundary(StageInfo::kDone);
   ptx::wait_for_previous_kernel();  // so that the call has ended when this kernel has
 }

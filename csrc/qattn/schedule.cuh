@@ -1,11 +1,11 @@
-// How the work is cut into items.
+// How the work is cut into work tiles.
 //
-// A block of queries of one head is one item. Those from `whole_items` on, which would leave most
-// of the GPU idle in the last wave, are cut into `splits` pieces by their keys.
+// A block of queries of one head is one work tile. Those from `unsplit_work_tiles` on, which would
+// leave most of the GPU idle in the last wave, are cut into `splits` KV splits by their keys.
 //
 // Heads go one after the other, so that their tiles stay in the L2 cache. In each, later queries go
-// first, since under a causal mask they take longest. The last `mixed_heads` take turns block by
-// block, so that the call ends on short items.
+// first, since under a causal mask they take longest. The last `interleaved_heads` take turns block
+// by block, so that the call ends on short work tiles.
 #pragma once
 #include "params.cuh"
 
@@ -20,17 +20,17 @@ struct TilePlace {
   DEVICE bool adds_bias() const { return !kSame<MaskType, bool> && reads_mask; }
 };
 
-struct Item {
-  int piece;  // negative for a whole item
+struct WorkTile {
+  int split;  // negative for a whole work tile
   Rows rows;
 
-  Item() = default;
-  DEVICE Item(const Params& p, int index)
-      : piece(index - p.whole_items),
-        rows(p, piece < 0 ? index : p.whole_items + u32(piece) / p.splits) {}
+  WorkTile() = default;
+  DEVICE WorkTile(const Params& p, int index)
+      : split(index - p.unsplit_work_tiles),
+        rows(p, split < 0 ? index : p.unsplit_work_tiles + u32(split) / p.kv_splits) {}
 };
 
-// The tiles of keys that an item attends to.
+// The tiles of keys that a work tile attends to.
 struct TileRange {
   int begin, end;
   int inner;   // tiles before this one are on no edge
@@ -38,14 +38,15 @@ struct TileRange {
   const Coverage* coverage;
 
   TileRange() = default;
-  DEVICE TileRange(const Params& p, const Item& item) {
-    const Rows& rows = item.rows;
+  DEVICE TileRange(const Params& p, const WorkTile& work) {
+    const Rows& rows = work.rows;
     const int keys = rows.sequence.keys;
     begin = 0;
     end = ceil_div(p.causal ? min(keys, rows.first_query + kCtaQ) : keys, kCtaK);
     inner = (p.causal ? min(keys, rows.first_query + 1) : keys) / kCtaK;
-    if (item.piece >= 0) {
-      const u32 part = u32(item.piece) % p.splits, share = u32(end + p.splits - 1) / p.splits;
+    if (work.split >= 0) {
+      const u32 part = u32(work.split) % p.kv_splits,
+                share = u32(end + p.kv_splits - 1) / p.kv_splits;
       begin = part * share, end = min(end, int(begin + share));
     }
     stored = p.first_tile(rows.b, rows.kv_head, rows.sequence);

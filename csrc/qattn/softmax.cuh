@@ -1,7 +1,7 @@
 // Turns one tile's scores into P. Logits are in log2.
 //
 // V's scales move into P, which then fills its format in every row of every tile. A row's true
-// weights times V's scales are P * exp2(top) * gain / kPLimit.
+// weights times V's scales are P * exp2(tile_max) * p_scale / kPLimit.
 #pragma once
 #include "fragment.cuh"
 #include "ptx/convert.cuh"
@@ -9,8 +9,8 @@
 
 struct Probabilities {
   u32 words[kPWords];  // P, as the first operand of P times V
-  float top[2], gain[2];
-  float sum[2];        // this thread's share of the unrounded weights, over exp2(top) / kPLimit
+  float tile_max[2], p_scale[2];
+  float tile_sum[2];  // this thread's share of the unrounded weights, over exp2(tile_max) / kPLimit
   u32 rounded_sum[2];  // this thread's share of integer P, to take V's offset out again
 };
 
@@ -96,16 +96,16 @@ DEVICE u32 largest_score(const u32* own) {
 }
 
 template <int kUsed>
-DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
+DEVICE void find_tile_max(const Scores& scores, const Factors& f, float (&tile_max)[2]) {
   UNROLL
   for (int r = 0; r < 2; ++r) {
     UNROLL
     for (int g = 0; g < kUsed; ++g) {
       const u32 most = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
-      const float group_top = __uint_as_float(most) * f.factor[g][r] + f.base[g][r];
-      top[r] = fmaxf(g ? top[r] : -kFloatMax, group_top);
+      const float group_max = __uint_as_float(most) * f.factor[g][r] + f.base[g][r];
+      tile_max[r] = fmaxf(g ? tile_max[r] : -kFloatMax, group_max);
     }
-    top[r] = across_lanes<Max, 4>(top[r]);
+    tile_max[r] = across_lanes<Max, 4>(tile_max[r]);
   }
 }
 
@@ -115,13 +115,13 @@ DEVICE void find_tops(const Scores& scores, const Factors& f, float (&top)[2]) {
 template <int kUsed = kGroups>
 DEVICE void by_group(const Scores& scores, const TileScales& scales, const Factors& f,
                      Probabilities& out) {
-  find_tops<kUsed>(scores, f, out.top);
+  find_tile_max<kUsed>(scores, f, out.tile_max);
   float p[kScores];
   UNROLL
   for (int g = 0; g < kUsed; ++g) {
     float offset[2], sum[2];
     UNROLL
-    for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.top[r]);
+    for (int r = 0; r < 2; ++r) offset[r] = f.base[g][r] + (kPLimitLog2 - out.tile_max[r]);
     UNROLL
     for (int j = 0; j < kGroupScores; ++j) {
       const int i = g * kGroupScores + j, r = row_of(i);
@@ -131,9 +131,9 @@ DEVICE void by_group(const Scores& scores, const TileScales& scales, const Facto
     const float v_inverse = scales.group[g].v_inverse;
     UNROLL
     for (int r = 0; r < 2; ++r)
-      out.sum[r] = g ? out.sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
+      out.tile_sum[r] = g ? out.tile_sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
   }
-  out.gain[0] = out.gain[1] = 1;
+  out.p_scale[0] = out.p_scale[1] = 1;
   pack<kUsed>(p, out);
 }
 
@@ -151,35 +151,35 @@ DEVICE void by_key(const Scores& scores, const KeyScales* keys, const float (&q_
     // A value that is not finite spoils the rows that see its key.
     const u32 both = scales_of(i);
     const float k_scale = ptx::unpack<bfloat16>(both, 0) + 0 * ptx::unpack<bfloat16>(both, 1);
-    // Not fused with taking off the top, which would leave huge logits their rounding error.
+    // Not fused with taking off the tile_max, which would leave huge logits their rounding error.
     p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
-    if (kMaskOfKeys && both & KeyScales::kHidden) p[i] = -infinity();
+    if (kMaskOfKeys && both & KeyScales::kMasked) p[i] = -infinity();
     ptx::pin(p[i]);
     if (i % 16 == 15) ptx::schedule_fence();
   }
   mask(p);
   ptx::schedule_fence();
 
-  float top[2] = {-kFloatMax, -kFloatMax};  // finite, so that -inf - top is -inf
+  float tile_max[2] = {-kFloatMax, -kFloatMax};  // finite, so that -inf - tile_max is -inf
   UNROLL
-  for (int i = 0; i < kScores; ++i) top[row_of(i)] = fmaxf(top[row_of(i)], p[i]);
+  for (int i = 0; i < kScores; ++i) tile_max[row_of(i)] = fmaxf(tile_max[row_of(i)], p[i]);
   UNROLL
-  for (int r = 0; r < 2; ++r) out.top[r] = across_lanes<Max, 4>(top[r]);
+  for (int r = 0; r < 2; ++r) out.tile_max[r] = across_lanes<Max, 4>(tile_max[r]);
 
-  float sum[2] = {}, gain[2] = {0x1p-60f, 0x1p-60f}, fill[2];
+  float sum[2] = {}, p_scale[2] = {0x1p-60f, 0x1p-60f}, fill[2];
   UNROLL
   for (int i = 0; i < kScores; ++i) {
     const int r = row_of(i);
-    p[i] = ptx::exp2(p[i] - out.top[r]);
+    p[i] = ptx::exp2(p[i] - out.tile_max[r]);
     sum[r] += p[i];
     p[i] *= fmaxf(ptx::unpack<bfloat16>(scales_of(i), 1), 0);
-    gain[r] = fmaxf(gain[r], p[i]);
+    p_scale[r] = fmaxf(p_scale[r], p[i]);
   }
   UNROLL
   for (int r = 0; r < 2; ++r) {
-    out.sum[r] = sum[r] * kPLimit;
-    out.gain[r] = across_lanes<Max, 4>(gain[r]);
-    fill[r] = kPLimit * ptx::reciprocal(out.gain[r]);
+    out.tile_sum[r] = sum[r] * kPLimit;
+    out.p_scale[r] = across_lanes<Max, 4>(p_scale[r]);
+    fill[r] = kPLimit * ptx::reciprocal(out.p_scale[r]);
   }
   UNROLL
   for (int i = 0; i < kScores; ++i) p[i] *= fill[row_of(i)];

@@ -1,5 +1,6 @@
 """Which backend and precision a device gets. Backends are imported on first use."""
 
+import copy
 import importlib
 import importlib.util
 import logging
@@ -31,7 +32,10 @@ def _capability(device: torch.device) -> architectures.Capability | None:
 
 @cache
 def _obstacle(name: str, device: torch.device) -> Exception | None:
-    """The error that asking for this backend on this device raises, if any."""
+    """The error that asking for this backend on this device raises, if any.
+
+    Only copies are raised: a raised error holds its stack's frames, and they hold a model.
+    """
     if name == "reference":
         return None
     if name == "triton" and device.type == "cpu" and _triton_interprets():
@@ -52,7 +56,7 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
     try:
         driver.check_setup()
     except SetupError as problem:
-        return problem
+        return copy.copy(problem)
     return None
 
 
@@ -66,6 +70,9 @@ def precisions(name: str, device: torch.device) -> list[Precision]:
     capability = _capability(device)
     if name == "reference" or capability is None:
         return list(recipe.PRECISIONS)
+    for theirs, card in architectures.ARCHITECTURES.items():
+        if name == f"mma:{card.target}":
+            capability = min(capability, theirs)
     return architectures.precisions(capability)
 
 
@@ -100,8 +107,11 @@ def select(
         backend=backend, qk_dtype=qk_dtype, pv_dtype=pv_dtype, pv_accum_dtype=pv_accum_dtype
     )
     name = backend or _default(device)
-    if problem := _obstacle(name, device):
-        raise problem.with_traceback(None)
+    kernels, colon, card = name.partition(":")
+    if colon and card not in architectures.TARGETS:
+        raise ValueError(f"'mma:' must be followed by one of {architectures.TARGETS}, got {name!r}")
+    if problem := _obstacle(kernels, device):
+        raise copy.copy(problem)
     offered = precisions(name, device)
     has_fp8 = any(precision.pv == "fp8" for precision in offered)
     precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, has_fp8)
@@ -116,8 +126,8 @@ def select(
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     """Do all the work of a call that does not depend on its data, compiling included."""
-    if name in ("hopper", "mma"):
-        from .cuda.plan import Plan
+    if name in ("triton", "reference"):
+        return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
+    from . import cuda
 
-        return Plan(name, problem, precision)
-    return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
+    return cuda.prepare(name, problem, precision)

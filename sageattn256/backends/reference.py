@@ -27,8 +27,8 @@ def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
         for q, k, v, out, lse, mask, *_ in batches(problem, tensors):
             result, log_sum = attend(q, k, v, mask, problem.causal, problem.scale, precision)
-            top = torch.finfo(out.dtype).max
-            out.copy_(result.clamp(-top, top))
+            largest = torch.finfo(out.dtype).max
+            out.copy_(result.clamp(-largest, largest))
             if lse is not None:
                 lse.copy_(log_sum)
 
@@ -46,21 +46,23 @@ def attend(
     head_dim, kv_heads = q.shape[-1], k.shape[1]
     q, k, v = q.float().unflatten(1, (kv_heads, -1)), k.float(), v.float()
     mask = None if mask is None else mask.unflatten(1, (kv_heads, -1))
-    live = live_keys(q, k, mask, causal)
+    unmasked = unmasked_keys(q, k, mask, causal)
 
     # Means and channel scales are exact algebra: they change the rounding error alone.
     all_queries = q.flatten(2, 3)
     every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
     _, q_spread = statistics(all_queries, every, math.inf, recipe.QK_SPREAD_FLOOR)
-    k_mean, k_spread = statistics(k, live, 0, recipe.QK_SPREAD_FLOOR)
-    v_mean, v_spread = statistics(v, live, recipe.V_CENTRING[precision.pv], recipe.V_SPREAD_FLOOR)
+    k_mean, k_spread = statistics(k, unmasked, 0, recipe.QK_SPREAD_FLOOR)
+    v_mean, v_spread = statistics(
+        v, unmasked, recipe.V_CENTRING[precision.pv], recipe.V_SPREAD_FLOOR
+    )
     # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
     balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
 
-    group = 32 if head_dim > 128 else KEY_TILE
+    group = recipe.group_keys(head_dim, KEY_TILE)
     q8, q_scale = quantize_queries(rotate(q * balance[:, :, None]), precision.qk)
-    k8, k_scale = quantize_keys(rotate((k - k_mean) / balance), live, group, precision.qk)
-    v8, v_scale = quantize_values(v / v_spread - v_mean / v_spread, live, group, precision.pv)
+    k8, k_scale = quantize_keys(rotate((k - k_mean) / balance), unmasked, group, precision.qk)
+    v8, v_scale = quantize_values(v / v_spread - v_mean / v_spread, unmasked, group, precision.pv)
     k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
 
     softmax = OnlineSoftmax(q.shape, q.device, precision)
@@ -73,9 +75,9 @@ def attend(
 
     mean, lse = softmax.result()
     out = mean * v_spread[:, :, None] + v_mean[:, :, None]
-    blind = lse == -math.inf
+    fully_masked = lse == -math.inf
     lse = lse + scale * (q * k_mean[:, :, None]).sum(-1, keepdim=True)
-    out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, -math.inf)
+    out, lse = out.masked_fill(fully_masked, 0), lse.masked_fill(fully_masked, -math.inf)
     return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
 
 
@@ -90,36 +92,36 @@ def apply_mask(logits: Tensor, mask: Tensor | None, causal: bool, tile: slice) -
     return logits
 
 
-def live_keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def unmasked_keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
     """Which keys some query attends to. The others touch no mean and no shared scale."""
-    live = torch.ones_like(k[..., 0], dtype=torch.bool)
+    unmasked = torch.ones_like(k[..., 0], dtype=torch.bool)
     if mask is not None or causal:
         for first in range(0, k.shape[2], KEY_TILE):
             tile = slice(first, first + KEY_TILE)
-            zeros = q.new_zeros(()).expand(*q.shape[:-1], live[..., tile].shape[-1])
-            hidden = apply_mask(zeros, mask, causal, tile) <= recipe.MASKED_BIAS
-            live[..., tile] = ~hidden.flatten(2, 3).all(2)
-    return live
+            zeros = q.new_zeros(()).expand(*q.shape[:-1], unmasked[..., tile].shape[-1])
+            masked = apply_mask(zeros, mask, causal, tile) <= recipe.MASKED_BIAS
+            unmasked[..., tile] = ~masked.flatten(2, 3).all(2)
+    return unmasked
 
 
-def sample(x: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
-    """Up to SAMPLES live tokens spread over the sequence, and which of the slots are filled."""
-    ranks = live.cumsum(-1)
+def sample(x: Tensor, unmasked: Tensor) -> tuple[Tensor, Tensor]:
+    """Up to SAMPLES unmasked tokens spread over the sequence, and which of the slots are filled."""
+    ranks = unmasked.cumsum(-1)
     count = ranks[..., -1:]
     slot = torch.arange(min(recipe.SAMPLES, x.shape[2]), device=x.device)
-    # The jitter keeps the sample off the same few columns of an image.
-    spaced = (slot * count + (slot * 157 % recipe.SAMPLES) * count // recipe.SAMPLES) // len(slot)
+    jitter = slot * recipe.SAMPLE_JITTER % recipe.SAMPLES
+    spaced = (slot * count + jitter * count // recipe.SAMPLES) // len(slot)
     rank = spaced.where(count > recipe.SAMPLES, slot)
     token = torch.searchsorted(ranks, rank + 1).clamp(max=x.shape[2] - 1)
     return x.take_along_dim(token[..., None], 2), (rank < count)[..., None]
 
 
-def statistics(x: Tensor, live: Tensor, centring: float, floor: float) -> tuple[Tensor, Tensor]:
+def statistics(x: Tensor, unmasked: Tensor, centring: float, floor: float) -> tuple[Tensor, Tensor]:
     """Each channel's centre, and its spread around it, from a sample without outlier tokens.
 
     The centre is the mean where that reaches `centring` times the mean magnitude, else zero.
     """
-    x, filled = sample(x, live)
+    x, filled = sample(x, unmasked)
     size = x.abs().amax(-1, keepdim=True)
     finite = filled & size.isfinite()
     typical = _mean_of(size.log2(), finite & (size > 0))
@@ -152,7 +154,7 @@ def _hadamard(like: Tensor) -> Tensor:
 
 
 def rotate(x: Tensor) -> Tensor:
-    """Mix channels in blocks of 32, which spreads a loud one over its block."""
+    """Mix channels in blocks of 32, which spreads an outlier channel over its block."""
     blocks = pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
     return (blocks @ _hadamard(x)).flatten(-2)
 
@@ -173,21 +175,21 @@ def quantize_queries(q: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     return round_to(q / scale, dtype), scale
 
 
-def quantize_keys(k: Tensor, live: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
-    scale = group_scales(k, live, group, recipe.QK_LIMIT[dtype], recipe.QK_SCALE_FLOOR)
+def quantize_keys(k: Tensor, unmasked: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
+    scale = group_scales(k, unmasked, group, recipe.QK_LIMIT[dtype], recipe.QK_SCALE_FLOOR)
     return round_to(k / scale[..., None], dtype).nan_to_num(0), scale
 
 
-def quantize_values(v: Tensor, live: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
-    scale = group_scales(v, live, group, recipe.V_LIMIT[dtype], recipe.V_SCALE_FLOOR)
+def quantize_values(v: Tensor, unmasked: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
+    scale = group_scales(v, unmasked, group, recipe.V_LIMIT[dtype], recipe.V_SCALE_FLOOR)
     return round_to(v / scale[..., None], dtype).nan_to_num(0), scale
 
 
-def group_scales(x: Tensor, live: Tensor, group: int, limit: float, floor: float) -> Tensor:
+def group_scales(x: Tensor, unmasked: Tensor, group: int, limit: float, floor: float) -> Tensor:
     """Each key's scale: its group's where the group is even, else its own. NaN if not finite."""
     keys = x.shape[2]
     size = pad(x.abs().amax(-1), (0, -keys % group)).unflatten(-1, (-1, group))
-    usable = pad(live, (0, -keys % group)).unflatten(-1, (-1, group)) & size.isfinite()
+    usable = pad(unmasked, (0, -keys % group)).unflatten(-1, (-1, group)) & size.isfinite()
     largest = size.amax(-1, keepdim=True)
     even = (
         usable.all(-1, keepdim=True)
@@ -204,29 +206,34 @@ class OnlineSoftmax:
     def __init__(self, shape: torch.Size, device: torch.device, precision: Precision) -> None:
         self.precision = precision
         self.mean = torch.zeros(shape, dtype=torch.float32, device=device)
-        self.total = torch.zeros_like(self.mean[..., :1])
-        self.top = torch.full_like(self.total, -_FLOAT_MAX)  # finite, so that -inf - top is -inf
+        self.row_sum = torch.zeros_like(self.mean[..., :1])
+        self.row_max = torch.full_like(self.row_sum, -_FLOAT_MAX)  # so that -inf - max is -inf
 
     def add(self, logits: Tensor, v: Tensor, v_scale: Tensor) -> None:
         """Take in one tile of keys."""
-        tile_top = logits.amax(-1, keepdim=True).clamp(min=-_FLOAT_MAX)
-        p = (logits - tile_top).exp()
+        tile_max = logits.amax(-1, keepdim=True).clamp(min=-_FLOAT_MAX)
+        p = (logits - tile_max).exp()
         # V's scales move into P, which then fills its format in every row of every tile.
         weighted = p * v_scale
-        unit = weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[self.precision.pv]
-        product = round_to(weighted / unit, self.precision.pv) @ v
+        p_scale = (
+            weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[self.precision.pv]
+        )
+        product = round_to(weighted / p_scale, self.precision.pv) @ v
         if self.precision.accum != "fp32":
             product = product.half().float()
 
-        top = torch.maximum(self.top, tile_top)
-        old, weight = self.total * (self.top - top).exp(), (tile_top - top).exp()
-        self.top, self.total = top, old + weight * p.sum(-1, keepdim=True)  # of unrounded P
-        total = self.total.clamp(min=1)
-        self.mean = self.mean * (old / total) + product * (unit * weight / total)
+        new_max = torch.maximum(self.row_max, tile_max)
+        old, weight = self.row_sum * (self.row_max - new_max).exp(), (tile_max - new_max).exp()
+        self.row_max, self.row_sum = (
+            new_max,
+            old + weight * p.sum(-1, keepdim=True),
+        )  # of unrounded P
+        row_sum = self.row_sum.clamp(min=1)
+        self.mean = self.mean * (old / row_sum) + product * (p_scale * weight / row_sum)
         if self.precision.accum == "fp16":  # its 11 bits; a power of two keeps it in range
             fraction, exponent = self.mean.frexp()
             self.mean = fraction.half().float().ldexp(exponent)
 
     def result(self) -> tuple[Tensor, Tensor]:
         """The weighted mean of V, and the log-sum-exp."""
-        return self.mean, self.top + self.total.log()
+        return self.mean, self.row_max + self.row_sum.log()

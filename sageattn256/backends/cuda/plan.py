@@ -1,19 +1,18 @@
-"""Everything about a call that its data does not change: variant, workspace and grids."""
+"""Everything about a call that its data does not change: its argument, workspace and grids."""
 
 import ctypes
+import struct
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ... import architectures, recipe
-from ...problem import Operand, Problem, Tensors
-from ...recipe import Precision
+from ...problem import Problem, Tensors
 from ...runtime import driver
-from .params import Arguments, Params, set_pointers
 from .schedule import Work, schedule
-from .variants import COUNTERS_BYTES, MERGE_ROWS, Variant
+from .structs import POINTERS, REGIONS, Params
+from .variants import MERGE_ROWS, Variant
 
 # Groups of keys in a run. Short runs even out a short kernel, and long ones start less often.
 _SHORT_RUN, _LONG_RUN = 2, 16
@@ -23,40 +22,9 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _moves_in_vectors(x: Operand) -> bool:
-    whole = all(stride * x.dtype.itemsize % 16 == 0 for stride in x.strides[:3])
-    return whole and x.strides[3] == 1 and x.shape[3] % 8 == 0
-
-
-def _masks_keys_alone(problem: Problem) -> bool:
-    mask = problem.mask
-    if mask is None or mask.dtype != torch.bool:
-        return False
-    return mask.strides[2] == 0 and (mask.strides[1] == 0 or problem.heads == problem.kv_heads)
-
-
-def choose_variant(
-    architecture: architectures.Architecture, backend: str, problem: Problem, precision: Precision
-) -> Variant:
-    head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask
-    inputs = (problem.q, problem.k, problem.v)
-    return Variant(
-        architecture.target,
-        backend,
-        head_dim,
-        precision,
-        architectures.tiles(architecture, backend, head_dim, precision, problem.causal),
-        dtypes=tuple(x.dtype for x in inputs),
-        mask_dtype=None if mask is None else mask.dtype,
-        mask_contiguous=mask is None or mask.strides[3] == 1 or problem.keys == 1,
-        mask_of_keys=_masks_keys_alone(problem),
-        aligned=problem.aligned and all(map(_moves_in_vectors, inputs)),
-    )
-
-
-def describe(problem: Problem, variant: Variant, processors: int) -> Params:
+def describe(problem: Problem, variant: Variant, sms: int) -> Params:
     """The kernels' argument, but for its pointers and the workspace's layout."""
-    tiles = variant.tiles
+    tiles = variant.config
     p = Params(
         q_strides=problem.q.strides,
         k_strides=problem.k.strides,
@@ -65,7 +33,7 @@ def describe(problem: Problem, variant: Variant, processors: int) -> Params:
         batch=problem.batch,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
-        heads_a_kv_head=problem.heads // problem.kv_heads,
+        heads_per_kv_head=problem.heads // problem.kv_heads,
         queries=problem.queries,
         keys=problem.keys,
         head_dim=problem.head_dim,
@@ -82,35 +50,36 @@ def describe(problem: Problem, variant: Variant, processors: int) -> Params:
         p.mask_heads = p.heads if strides[1] else 1
         p.mask_blocks = p.query_blocks if strides[2] else 1
         one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads and not problem.packed
-        p.live_cleared = not one_writer
-    _spread_work(p, problem, variant, processors)
+        p.unmasked_cleared = not one_writer
+    _spread_work(p, problem, variant, sms)
     return p
 
 
-def _spread_work(p: Params, problem: Problem, variant: Variant, processors: int) -> None:
-    # Pieces may take half the memory of K's and V's tiles, which bounds the whole workspace.
-    room = _stored_tiles(p, problem, variant) * variant.tile_bytes // 2
+def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> None:
+    # KV splits may take half the memory of K's and V's tiles, which bounds the whole workspace.
+    room = _stored_tiles(p, problem, variant) * variant.element_bytes["Tile"] // 2
     work = Work(
-        planes=p.batch * p.kv_heads,
+        kv_heads=p.batch * p.kv_heads,
         blocks=p.batch * p.heads * p.query_blocks,
         keys=p.keys,
-        processors=processors,
-        most_pieces=room // (min(p.queries, variant.tiles.cta_q) * variant.partial_bytes),
+        sms=sms,
+        most_splits=room
+        // (min(p.queries, variant.config.cta_q) * variant.element_bytes["Partial"]),
         uneven=problem.causal or problem.packed,
     )
     # Narrower heads are quantized no faster apart, and packed sequences hide their amount of work.
     may_overlap = variant.backend == "hopper" and variant.head_dim == 256 and not problem.packed
     chosen = schedule(work, may_overlap and variant.quantize_blocks > 1)
-    p.whole_items, p.splits = work.blocks - chosen.split_blocks, chosen.splits
-    p.items = p.whole_items + chosen.split_blocks * chosen.splits
+    p.unsplit_work_tiles, p.kv_splits = work.blocks - chosen.split_blocks, chosen.splits
+    p.work_tiles = p.unsplit_work_tiles + chosen.split_blocks * chosen.splits
     # Two waves of causal blocks take as long as the longest block.
-    two_waves = min(p.batch * p.heads, _ceil_div(2 * processors, p.query_blocks))
-    p.mixed_heads = two_waves if problem.causal else 1
+    two_waves = min(p.batch * p.heads, _ceil_div(2 * sms, p.query_blocks))
+    p.interleaved_heads = two_waves if problem.causal else 1
 
-    p.early_planes, p.staying = chosen.early_planes, chosen.staying
-    groups = p.key_tiles * variant.tiles.cta_k // variant.group_keys
-    if chosen.staying:  # attention can start only once all blocks have
-        p.early_runs = processors * variant.quantize_blocks // (2 * chosen.early_planes)
+    p.early_heads, p.prepass_sms = chosen.early_heads, chosen.prepass_sms
+    groups = p.key_tiles * variant.config.cta_k // variant.group_keys
+    if chosen.prepass_sms:  # attention can start only once all blocks have
+        p.early_runs = sms * variant.quantize_blocks // (2 * chosen.early_heads)
         p.late_runs = _ceil_div(groups, _LONG_RUN)
     else:
         p.early_runs = _ceil_div(groups, _SHORT_RUN)
@@ -118,7 +87,7 @@ def _spread_work(p: Params, problem: Problem, variant: Variant, processors: int)
 
 def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
     if problem.packed:
-        return p.kv_heads * (p.packed_keys // variant.tiles.cta_k + p.batch)
+        return p.kv_heads * (p.packed_keys // variant.config.cta_k + p.batch)
     return p.kv_heads * p.batch * p.key_tiles
 
 
@@ -135,19 +104,27 @@ def _address(x: Tensor | None) -> int:
     return 0 if x is None else x.data_ptr()
 
 
+class _Arguments(ctypes.Structure):
+    """What the driver takes: a list of pointers to arguments. Ours points just behind itself."""
+
+    _fields_ = (("first", ctypes.c_uint64), ("params", Params))
+
+
+# Fills in `first` and the pointers of Params, which are all that changes from call to call.
+_set_pointers = struct.Struct(f"{1 + len(POINTERS)}Q").pack_into
+
+
 class Plan:
     """Launches one problem's kernels. Safe to share between threads and streams."""
 
-    def __init__(self, backend: str, problem: Problem, precision: Precision) -> None:
+    def __init__(self, problem: Problem, variant: Variant) -> None:
         self._device = problem.device
         gpu = torch.cuda.get_device_properties(problem.device)
-        architecture = architectures.ARCHITECTURES[gpu.major, gpu.minor]
-        variant = choose_variant(architecture, backend, problem, precision)
         p = describe(problem, variant, gpu.multi_processor_count)
-        self._words_to_clear = _live_words(p, variant) if p.live_cleared else 0
-        self._workspace_bytes = _lay_out(p, problem, variant)
-        self._live_at: int = p.live_at
-        self._arguments = bytes(Arguments(params=p))
+        self._words_to_clear = _unmasked_words(p, variant) if p.unmasked_cleared else 0
+        self._workspace_bytes = lay_out(p, problem, variant)
+        self._clear_at: int = p.unmasked_region
+        self._arguments = bytes(_Arguments(params=p))
         self._steps = _steps(p, variant, problem.device.index, gpu.multi_processor_count)
         self._overlap = gpu.major >= 9
         self._chains: dict[int, driver.Chain] = {}
@@ -162,9 +139,9 @@ class Plan:
         # torch's allocator hands this out again only to later work on the same stream.
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
         base = workspace.data_ptr()
-        arguments = Arguments.from_buffer_copy(self._arguments)
+        arguments = _Arguments.from_buffer_copy(self._arguments)
         at = ctypes.addressof(arguments)
-        set_pointers(
+        _set_pointers(
             arguments,
             0,
             at + 8,
@@ -178,42 +155,43 @@ class Plan:
             _address(key_starts),
             base,
         )
-        chain.launch(at, base + self._live_at, self._words_to_clear)
+        chain.launch(at, base + self._clear_at, self._words_to_clear)
 
 
-def _live_words(p: Params, variant: Variant) -> int:
-    planes = p.mask_batches * min(p.mask_heads, p.kv_heads)
-    return planes * p.key_tiles * variant.tiles.cta_k // 32
+def _unmasked_words(p: Params, variant: Variant) -> int:
+    heads = p.mask_batches * min(p.mask_heads, p.kv_heads)
+    return heads * p.key_tiles * variant.config.cta_k // 32
 
 
-def _lay_out(p: Params, problem: Problem, variant: Variant) -> int:
+def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
     """Place the workspace's regions, and return its size."""
     tiles = _stored_tiles(p, problem, variant)
-    partials = (p.items - p.whole_items) * min(p.queries, variant.tiles.cta_q)
+    elements = {
+        "tile_region": tiles,
+        "scale_region": tiles,
+        "channel_region": p.batch * p.kv_heads,
+        "coverage_region": p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles,
+        "unmasked_region": _unmasked_words(p, variant),
+        "partial_region": (p.work_tiles - p.unsplit_work_tiles)
+        * min(p.queries, variant.config.cta_q),
+        "counter_region": 1,
+        "runs_done_region": p.batch * p.kv_heads,
+    }
     end = 0
-    for region, size in {
-        "tiles": tiles * variant.tile_bytes,
-        "scales": tiles * variant.tile_scales_bytes,
-        "channels": p.batch * p.kv_heads * variant.channels_bytes,
-        "coverage": p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles,
-        "live": 4 * _live_words(p, variant),
-        "partials": partials * variant.partial_bytes,
-        "counters": COUNTERS_BYTES,
-        "runs_done": 4 * p.batch * p.kv_heads,
-    }.items():
-        setattr(p, f"{region}_at", end)
-        end += _ceil_div(size, 128) * 128
+    for region, kind in REGIONS.items():
+        setattr(p, region, end)
+        end += _ceil_div(elements[region] * variant.element_bytes[kind], 128) * 128
     return end
 
 
-def _steps(p: Params, variant: Variant, device: int, processors: int) -> list[driver.Step]:
-    resident = min(p.items, processors) if variant.backend == "hopper" else p.items
-    split_rows = (p.items - p.whole_items) // p.splits * variant.tiles.cta_q
+def _steps(p: Params, variant: Variant, device: int, sms: int) -> list[driver.Step]:
+    resident = min(p.work_tiles, sms) if variant.backend == "hopper" else p.work_tiles
+    split_rows = (p.work_tiles - p.unsplit_work_tiles) // p.kv_splits * variant.config.cta_q
     threads = variant.threads
     grids = {
         "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, threads["classify"], 0),
         "statistics": (3 * p.batch * p.kv_heads, threads["statistics"], 0),
-        "quantize_kv": (2 * p.early_planes * p.early_runs, threads["quantize"], 0),
+        "quantize_kv": (2 * p.early_heads * p.early_runs, threads["quantize"], 0),
         f"{variant.backend}_attention": (resident, threads["attention"], variant.shared_bytes),
         "merge_splits": (split_rows // MERGE_ROWS, threads["merge"], 0),
     }

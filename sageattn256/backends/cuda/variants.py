@@ -2,21 +2,25 @@
 
 import ctypes
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 import torch
 
 from ... import architectures, recipe
-from ...architectures import Tiles
+from ...architectures import ARCHITECTURES, Architecture
+from ...problem import Operand, Problem
 from ...recipe import Precision
 from ...runtime import nvrtc
-from .params import Params
+from .configuration import Configuration, Kernel, choose
+from .structs import Params
 
-COUNTERS_BYTES = 136
 MERGE_ROWS = 8  # a block
 
 _RECIPE_CONSTANTS = (
     "SAMPLES",
+    "SAMPLE_JITTER",
     "OUTLIER_LOG2",
     "QK_SPREAD_FLOOR",
     "V_SPREAD_FLOOR",
@@ -35,13 +39,13 @@ def _name(dtype: torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Variant:
-    """One cubin: the pre-pass, an attention kernel and the merge of split keys."""
+    """One cubin: the pre-pass, an attention kernel and the merge of KV splits."""
 
     target: str
     backend: str
     head_dim: int  # padded
     precision: Precision
-    tiles: Tiles
+    config: Configuration
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,) * 3  # of Q, K and V
     mask_dtype: torch.dtype | None = None
     mask_contiguous: bool = True
@@ -50,7 +54,7 @@ class Variant:
 
     def __str__(self) -> str:
         words = [self.target, self.backend, f"d{self.head_dim}", str(self.precision)]
-        words.append(f"{self.tiles.cta_q}x{self.tiles.cta_k}")
+        words.append(str(self.config))
         words.append("+".join(dict.fromkeys(map(_name, self.dtypes))))
         if self.mask_dtype is not None:
             kind = "key" if self.mask_of_keys else _name(self.mask_dtype)
@@ -65,40 +69,31 @@ class Variant:
 
     @property
     def group_keys(self) -> int:
-        """CTA_SIZE: the keys that a block of the pre-pass takes at once, and that share a scale."""
-        return 32 if self.head_dim == 256 else self.tiles.cta_k
+        return recipe.group_keys(self.head_dim, self.config.cta_k)
 
     @property
-    def tile_bytes(self) -> int:
-        return self.tiles.cta_k * self.head_dim * (3 if self.precision.pv == "fp16" else 2)
-
-    @property
-    def tile_scales_bytes(self) -> int:
-        return 16 * (self.tiles.cta_k // self.group_keys) + 4 * self.tiles.cta_k
-
-    @property
-    def channels_bytes(self) -> int:
-        return (7 * 4 + 2) * self.head_dim
-
-    @property
-    def partial_bytes(self) -> int:
-        return 4 * self.head_dim + 16
-
-    @property
-    def q_in_registers(self) -> bool:
-        """Whether the mma.sync kernel holds Q in registers rather than in shared memory."""
-        if self.backend != "mma" or self.head_dim < 256:
-            return self.backend == "mma" and self.head_dim == 64
-        # 16-bit V leaves Q no shared memory. Otherwise it pays where registers allow.
-        return self.precision.pv == "fp16" or (self.target == "sm_90a" and not self.mask_dtype)
+    def element_bytes(self) -> dict[str, int]:
+        """The size of each type in the workspace. csrc/params.cuh asserts them all."""
+        keys, head_dim = self.config.cta_k, self.head_dim
+        return {
+            "Tile": keys * head_dim * (3 if self.precision.pv == "fp16" else 2),
+            "TileScales": 16 * (keys // self.group_keys) + 4 * keys,
+            "Channels": (7 * 4 + 2) * head_dim,
+            "Coverage": 1,
+            "Partial": 4 * head_dim + 16,
+            "Counters": 136,
+            "u32": 4,
+            "int": 4,
+        }
 
     @property
     def shared_bytes(self) -> int:
         """Dynamic shared memory. Each kernel asserts that this is enough."""
-        stage, q = self.tile_bytes + self.tile_scales_bytes, self.tiles.cta_q * self.head_dim
+        stage = self.element_bytes["Tile"] + self.element_bytes["TileScales"]
+        stages, q = self.config.stages * stage, self.config.cta_q * self.head_dim
         if self.backend == "hopper":
-            return 1024 * (1 + math.ceil((q + self.tiles.stages * stage) / 1024))
-        return self.tiles.stages * stage + (max(0, q - stage) if self.q_in_registers else q)
+            return 1024 * (1 + math.ceil((q + stages) / 1024))
+        return stages + (max(0, q - stage) if self.config.q_in_registers else q)
 
     @property
     def threads(self) -> dict[str, int]:
@@ -108,13 +103,13 @@ class Variant:
             "classify": 512,
             "statistics": 2 * self.head_dim,
             "quantize": self.group_keys * self.head_dim // 32,
-            "attention": 32 * self.tiles.cta_q // self.tiles.warp_q + producer,
+            "attention": 32 * self.config.cta_q // self.config.warp_q + producer,
             "merge": MERGE_ROWS * self.head_dim // 8,
         }
 
     @property
     def quantize_blocks(self) -> int:
-        """Blocks of quantize_kv that a multiprocessor surely holds, at 80 registers a thread."""
+        """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread."""
         lean = self.backend == "hopper" and self.aligned and torch.float32 not in self.dtypes[1:]
         return 768 // self.threads["quantize"] if lean else 1
 
@@ -123,14 +118,14 @@ class Variant:
         precision = self.precision
         return {
             "HEAD_DIM": self.head_dim,
-            "CTA_Q": self.tiles.cta_q,
-            "CTA_K": self.tiles.cta_k,
-            "WARP_Q": self.tiles.warp_q,
-            "STAGES": self.tiles.stages,
+            "CTA_Q": self.config.cta_q,
+            "CTA_K": self.config.cta_k,
+            "WARP_Q": self.config.warp_q,
+            "STAGES": self.config.stages,
             "CTA_SIZE": self.group_keys,
             **{f"{kernel.upper()}_THREADS": count for kernel, count in self.threads.items()},
             "QUANTIZE_BLOCKS": self.quantize_blocks,
-            "Q_IN_REGISTERS": int(self.q_in_registers),
+            "Q_IN_REGISTERS": int(self.config.q_in_registers),
             **{f"{x}_TYPE": _name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
             "MASK_TYPE": _name(self.mask_dtype or torch.bool),
             "HAS_MASK": int(self.mask_dtype is not None),
@@ -147,11 +142,10 @@ class Variant:
             "V_LIMIT": recipe.V_LIMIT[precision.pv],
             **{name: getattr(recipe, name) for name in _RECIPE_CONSTANTS},
             "PARAMS_BYTES": ctypes.sizeof(Params),
-            "TILE_BYTES": self.tile_bytes,
-            "TILE_SCALES_BYTES": self.tile_scales_bytes,
-            "CHANNELS_BYTES": self.channels_bytes,
-            "PARTIAL_BYTES": self.partial_bytes,
-            "COUNTERS_BYTES": COUNTERS_BYTES,
+            "ASSERT_ELEMENT_SIZES": "".join(
+                f"static_assert(sizeof({kind})=={size});"
+                for kind, size in self.element_bytes.items()
+            ),
             "SHARED_BYTES": self.shared_bytes,
         }
 
@@ -160,37 +154,64 @@ class Variant:
         return nvrtc.build(f"qattn/{self.backend}.cu", self.target, defines)
 
 
+def variant_for(
+    problem: Problem,
+    backend: str,
+    precision: Precision,
+    gpu: Architecture,
+    card: Architecture | None = None,
+) -> Variant:
+    """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
+    head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask
+    kernel = Kernel(backend, head_dim, precision, problem.causal, mask is not None)
+    inputs = (problem.q, problem.k, problem.v)
+    return Variant(
+        gpu.target,
+        backend,
+        head_dim,
+        precision,
+        choose(card or gpu, kernel),
+        dtypes=tuple(x.dtype for x in inputs),
+        mask_dtype=None if mask is None else mask.dtype,
+        mask_contiguous=mask is None or mask.strides[3] == 1 or problem.keys == 1,
+        mask_of_keys=problem.masks_keys_alone,
+        aligned=problem.aligned and all(map(_moves_in_vectors, inputs)),
+    )
+
+
+def _moves_in_vectors(x: Operand) -> bool:
+    whole = all(stride * x.dtype.itemsize % 16 == 0 for stride in x.strides[:3])
+    return whole and x.strides[3] == 1 and x.shape[3] % 8 == 0
+
+
+# Each kind of input besides the usual one.
+_OTHER_INPUTS: tuple[dict[str, Any], ...] = (
+    {"dtypes": (torch.float16,) * 3},
+    {"mask_dtype": torch.bool},
+    {"mask_dtype": torch.bool, "mask_of_keys": True},
+    {"mask_dtype": torch.bfloat16},
+    {
+        "dtypes": (torch.float32, torch.float16, torch.float32),
+        "mask_dtype": torch.float32,
+        "mask_contiguous": False,
+        "aligned": False,
+    },
+)
+
+
 def variants(target: str) -> list[Variant]:
     """Every kernel, width and precision of an architecture, and each kind of input once a width."""
     if target not in architectures.TARGETS:
         raise ValueError(f"arch must be one of {architectures.TARGETS}, got {target!r}")
-    found = []
-    for capability, architecture in architectures.ARCHITECTURES.items():
-        if architecture.target != target:
-            continue
-        for backend in architecture.backends:
-            for head_dim in recipe.HEAD_DIMS:
-                for precision in architectures.precisions(capability):
-                    for causal in (False, True):
-                        tiles = architectures.tiles(
-                            architecture, backend, head_dim, precision, causal
-                        )
-                        found.append(Variant(target, backend, head_dim, precision, tiles))
-    inputs = [other for variant in found if variant.default for other in _other_inputs(variant)]
-    return list(dict.fromkeys(found + inputs))
-
-
-def _other_inputs(variant: Variant) -> list[Variant]:
-    return [
-        replace(variant, dtypes=(torch.float16,) * 3),
-        replace(variant, mask_dtype=torch.bool),
-        replace(variant, mask_dtype=torch.bool, mask_of_keys=True),
-        replace(variant, mask_dtype=torch.bfloat16),
-        replace(
-            variant,
-            dtypes=(torch.float32, torch.float16, torch.float32),
-            mask_dtype=torch.float32,
-            mask_contiguous=False,
-            aligned=False,
-        ),
+    ((capability, gpu),) = (row for row in ARCHITECTURES.items() if row[1].target == target)
+    kinds: list[tuple[Precision, dict[str, Any]]] = [
+        *((precision, {}) for precision in architectures.precisions(capability)),
+        *((Precision(), inputs) for inputs in _OTHER_INPUTS),
     ]
+    found = []
+    for backend, head_dim, (precision, inputs), causal in product(
+        gpu.backends, recipe.HEAD_DIMS, kinds, (False, True)
+    ):
+        config = choose(gpu, Kernel(backend, head_dim, precision, causal, "mask_dtype" in inputs))
+        found.append(Variant(target, backend, head_dim, precision, config, **inputs))
+    return list(dict.fromkeys(found))

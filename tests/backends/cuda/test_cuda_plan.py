@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from sageattn256 import arguments
 from sageattn256.architectures import ARCHITECTURES
 from sageattn256.backends.cuda import plan
-from sageattn256.backends.cuda.variants import COUNTERS_BYTES, variants
+from sageattn256.backends.cuda.variants import variant_for, variants
 from sageattn256.bench.shapes import GRID, MODELS, WIDE
 from sageattn256.recipe import PRECISIONS, Precision
 
-PROCESSORS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_120": 170}
+SMS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_120": 170}
 KERNELS = [(row, backend) for row in ARCHITECTURES.values() for backend in row.backends]
 every_kernel = pytest.mark.parametrize(
     "kernel", KERNELS, ids=[f"{row.target}-{backend}" for row, backend in KERNELS]
@@ -31,9 +31,9 @@ def planned(kernel, q, k, mask=None, causal=False, sequences=None, precision=Non
     """A call's argument, variant and bytes of workspace."""
     layout = arguments.PACKED if sequences else "HND"
     problem = arguments.describe(q, k, k, mask, layout, causal, None, sequences, True)
-    variant = plan.choose_variant(*kernel, problem, precision or Precision())
-    p = plan.describe(problem, variant, PROCESSORS[variant.target])
-    return p, variant, plan._lay_out(p, problem, variant)
+    variant = variant_for(problem, kernel[1], precision or Precision(), kernel[0])
+    p = plan.describe(problem, variant, SMS[variant.target])
+    return p, variant, plan.lay_out(p, problem, variant)
 
 
 @st.composite
@@ -74,19 +74,20 @@ def stored_tiles(p, cta_k, starts):
 @given(calls())
 def test_regions_are_aligned_apart_and_inside_the_workspace(call):
     p, variant, size, starts = call
-    tiles = stored_tiles(p, variant.tiles.cta_k, starts)
+    tiles = stored_tiles(p, variant.config.cta_k, starts)
     assert len(set(tiles)) == len(tiles)
-    live_planes = p.mask_batches * min(p.mask_heads, p.kv_heads)
-    partial_rows = (p.items - p.whole_items) * min(p.queries, variant.tiles.cta_q)
+    unmasked_heads = p.mask_batches * min(p.mask_heads, p.kv_heads)
+    partial_rows = (p.work_tiles - p.unsplit_work_tiles) * min(p.queries, variant.config.cta_q)
+    size_of = variant.element_bytes
     used = [
-        (p.tiles_at, (max(tiles) + 1) * variant.tile_bytes),
-        (p.scales_at, (max(tiles) + 1) * variant.tile_scales_bytes),
-        (p.channels_at, p.batch * p.kv_heads * variant.channels_bytes),
-        (p.coverage_at, p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles),
-        (p.live_at, live_planes * p.key_tiles * variant.tiles.cta_k // 8),
-        (p.partials_at, partial_rows * variant.partial_bytes),
-        (p.counters_at, COUNTERS_BYTES),
-        (p.runs_done_at, 4 * p.batch * p.kv_heads),
+        (p.tile_region, (max(tiles) + 1) * size_of["Tile"]),
+        (p.scale_region, (max(tiles) + 1) * size_of["TileScales"]),
+        (p.channel_region, p.batch * p.kv_heads * size_of["Channels"]),
+        (p.coverage_region, p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles),
+        (p.unmasked_region, unmasked_heads * p.key_tiles * variant.config.cta_k // 8),
+        (p.partial_region, partial_rows * size_of["Partial"]),
+        (p.counter_region, size_of["Counters"]),
+        (p.runs_done_region, 4 * p.batch * p.kv_heads),
     ]
     for (start, length), (following, _) in pairwise([*sorted(used), (size, 0)]):
         assert start % 16 == 0 and 0 <= start <= following - length
@@ -94,34 +95,38 @@ def test_regions_are_aligned_apart_and_inside_the_workspace(call):
 
 @seeded_examples
 @given(calls())
-def test_items_cover_every_block_of_queries_once(call):
+def test_work_tiles_cover_every_block_of_queries_once(call):
     p, variant, *_ = call
-    assert 0 <= p.query_blocks * variant.tiles.cta_q - p.queries < variant.tiles.cta_q
-    assert 0 <= p.key_tiles * variant.tiles.cta_k - p.keys < variant.tiles.cta_k
-    shares = Counter(dict.fromkeys(range(p.whole_items), p.splits))
-    shares.update(p.whole_items + piece // p.splits for piece in range(p.items - p.whole_items))
-    assert shares == dict.fromkeys(range(p.batch * p.heads * p.query_blocks), p.splits)
+    assert 0 <= p.query_blocks * variant.config.cta_q - p.queries < variant.config.cta_q
+    assert 0 <= p.key_tiles * variant.config.cta_k - p.keys < variant.config.cta_k
+    shares = Counter(dict.fromkeys(range(p.unsplit_work_tiles), p.kv_splits))
+    shares.update(
+        p.unsplit_work_tiles + split // p.kv_splits
+        for split in range(p.work_tiles - p.unsplit_work_tiles)
+    )
+    assert shares == dict.fromkeys(range(p.batch * p.heads * p.query_blocks), p.kv_splits)
 
 
 @seeded_examples
 @given(calls())
 def test_the_pre_pass_has_runs_for_every_kv_head(call):
     p, *_ = call
-    assert p.early_runs > 0 and 1 <= p.mixed_heads <= p.batch * p.heads
-    assert (p.late_runs > 0) == (p.staying > 0) == (p.early_planes < p.batch * p.kv_heads)
+    assert p.early_runs > 0 and 1 <= p.interleaved_heads <= p.batch * p.heads
+    assert (p.late_runs > 0) == (p.prepass_sms > 0) == (p.early_heads < p.batch * p.kv_heads)
 
 
 def test_an_overlapping_pre_pass_fits_the_gpu_at_once():
     x = meta(2, 12, 4360, 256)
     p, variant, _ = planned((ARCHITECTURES[9, 0], "hopper"), x, x)
     assert (
-        p.staying and 0.9 < 2 * p.early_planes * p.early_runs / 132 / variant.quantize_blocks <= 1
+        p.prepass_sms
+        and 0.9 < 2 * p.early_heads * p.early_runs / 132 / variant.quantize_blocks <= 1
     )
 
 
 def test_one_query_against_many_keys_is_split():
     p, *_ = planned((ARCHITECTURES[9, 0], "hopper"), meta(1, 2, 1, 128), meta(1, 2, 100_000, 128))
-    assert p.whole_items == 0 and p.items > 132 / 2
+    assert p.unsplit_work_tiles == 0 and p.work_tiles > 132 / 2
 
 
 def share_of_inputs(kernel, shape, mask=None):

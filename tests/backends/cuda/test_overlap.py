@@ -23,10 +23,10 @@ def tensors():
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize(("early_planes", "staying"), [(1, 1), (3, 40), (11, 1_000)])
-def test_overlapping_changes_no_bit(backend, options, early_planes, staying):
+@pytest.mark.parametrize(("early_heads", "prepass_sms"), [(1, 1), (3, 40), (11, 1_000)])
+def test_overlapping_changes_no_bit(backend, options, early_heads, prepass_sms):
     inputs, how = tensors(), OPTIONS[options]()
-    with quantizing(early_planes, staying):
+    with quantizing(early_heads, prepass_sms):
         found = backend.attend(*inputs, return_lse=True, **how)
     with quantizing(12, 0):
         expected = backend.attend(*inputs, return_lse=True, **how)
@@ -39,7 +39,7 @@ def test_a_call_that_overlaps_by_its_size_matches_float64(backend):
 
 
 def test_no_call_reads_the_tiles_of_the_one_before(backend):
-    """Each stream's calls share a workspace, and the streams compete for multiprocessors."""
+    """Each stream's calls share a workspace, and the streams compete for SMs."""
     inputs = [[*map(backend.put, tensors())] for _ in range(2)]
     with quantizing(12, 0):
         expected = [sageattn(*each) for each in inputs]

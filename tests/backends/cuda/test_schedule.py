@@ -1,4 +1,4 @@
-"""How a call's work is spread over the multiprocessors. Needs no GPU."""
+"""How a call's work is spread over the SMs. Needs no GPU."""
 
 from dataclasses import replace
 
@@ -8,18 +8,18 @@ from hypothesis import strategies as st
 
 from sageattn256.backends.cuda.schedule import Work, schedule
 
-AURAFLOW = Work(planes=24, blocks=840, keys=4_360, processors=132, most_pieces=200)
+AURAFLOW = Work(kv_heads=24, blocks=840, keys=4_360, sms=132, most_splits=200)
 
 
 @st.composite
 def works(draw):
-    planes = draw(st.integers(1, 100))
+    kv_heads = draw(st.integers(1, 100))
     return Work(
-        planes=planes,
-        blocks=planes * draw(st.integers(1, 300)),
+        kv_heads=kv_heads,
+        blocks=kv_heads * draw(st.integers(1, 300)),
         keys=draw(st.integers(1, 10**4) | st.integers(1, 10**6)),
-        processors=draw(st.integers(1, 200)),
-        most_pieces=draw(st.integers(0, 2000)),
+        sms=draw(st.integers(1, 200)),
+        most_splits=draw(st.integers(0, 2000)),
         uneven=draw(st.booleans()),
     )
 
@@ -28,16 +28,16 @@ def works(draw):
 @given(works(), st.booleans())
 def test_a_schedule_keeps_to_its_limits(work, may_overlap):
     found = schedule(work, may_overlap)
-    assert found.split_blocks <= min(work.blocks, work.processors - 1)
-    assert found.split_blocks * found.splits <= work.most_pieces
+    assert found.split_blocks <= min(work.blocks, work.sms - 1)
+    assert found.split_blocks * found.splits <= work.most_splits
     assert (found.splits > 1) == (found.split_blocks > 0)
-    assert found.staying <= may_overlap * work.processors // 3
-    assert 1 <= found.early_planes <= (work.processors if found.staying else work.planes)
-    assert (found.early_planes < work.planes) == (found.staying > 0)
+    assert found.prepass_sms <= may_overlap * work.sms // 3
+    assert 1 <= found.early_heads <= (work.sms if found.prepass_sms else work.kv_heads)
+    assert (found.early_heads < work.kv_heads) == (found.prepass_sms > 0)
 
 
 @pytest.mark.parametrize(("blocks", "tail"), [(1, 1), (8, 8), (3 * 132 + 12, 12)])
-def test_a_nearly_empty_wave_is_split_over_many_processors(blocks, tail):
+def test_a_nearly_empty_wave_is_split_over_many_sms(blocks, tail):
     found = schedule(Work(1, blocks, 100_000, 132, 10**6), False)
     assert found.split_blocks == tail and 132 / 2 < tail * found.splits <= 132
 
@@ -58,20 +58,20 @@ def test_nothing_is_split_where_it_cannot_pay(blocks, keys, uneven):
 def test_the_pre_pass_takes_the_place_of_a_split_wave():
     assert schedule(AURAFLOW, False).splits > 1
     found = schedule(AURAFLOW, True)
-    assert found.splits == 1 and found.staying > 0
-    first_wave = AURAFLOW.processors - found.staying
-    assert found.early_planes * AURAFLOW.blocks / AURAFLOW.planes >= first_wave
+    assert found.splits == 1 and found.prepass_sms > 0
+    first_wave = AURAFLOW.sms - found.prepass_sms
+    assert found.early_heads * AURAFLOW.blocks / AURAFLOW.kv_heads >= first_wave
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        pytest.param({"planes": 1}, id="one KV head"),
-        pytest.param({"planes": 840}, id="few queries"),
+        pytest.param({"kv_heads": 1}, id="one KV head"),
+        pytest.param({"kv_heads": 840}, id="few queries"),
         pytest.param({"keys": 512}, id="few keys"),
-        pytest.param({"planes": 4, "blocks": 140}, id="little more than a wave"),
+        pytest.param({"kv_heads": 4, "blocks": 140}, id="little more than a wave"),
         pytest.param({"blocks": 6 * 132}, id="no room in the last wave"),
     ],
 )
 def test_nothing_overlaps_where_it_cannot_pay(change):
-    assert schedule(replace(AURAFLOW, **change, most_pieces=0), True).staying == 0
+    assert schedule(replace(AURAFLOW, **change, most_splits=0), True).prepass_sms == 0

@@ -1,0 +1,57 @@
+"""Everything that shapes an attention kernel, and the one place that chooses it."""
+
+from dataclasses import dataclass, replace
+
+from ...architectures import Architecture
+from ...recipe import Precision
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """A block attends from `cta_q` queries, `warp_q` a warp, to `cta_k` keys at a time."""
+
+    cta_q: int
+    cta_k: int
+    warp_q: int
+    stages: int  # key tiles in shared memory
+    q_in_registers: bool = False  # mma.sync only; else Q is read from shared memory for each tile
+
+    def __str__(self) -> str:
+        return f"{self.cta_q}x{self.cta_k}w{self.warp_q}s{self.stages}{'r' * self.q_in_registers}"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """What a configuration is chosen for."""
+
+    backend: str
+    head_dim: int  # padded
+    precision: Precision
+    causal: bool = False
+    masked: bool = False
+
+
+def choose(card: Architecture, kernel: Kernel) -> Configuration:
+    return _hopper(kernel) if kernel.backend == "hopper" else _mma(card, kernel)
+
+
+def _hopper(kernel: Kernel) -> Configuration:
+    # 16-bit V doubles P's registers and V's shared memory.
+    cta_k = 64 if kernel.precision.pv == "fp16" else 128
+    if kernel.head_dim == 256:
+        return Configuration(128, cta_k, 16, 3)
+    return Configuration(192, cta_k, 16, 4)
+
+
+def _mma(card: Architecture, kernel: Kernel) -> Configuration:
+    if kernel.head_dim == 64:
+        return Configuration(128, 64, 32, 2, q_in_registers=True)
+    if kernel.head_dim == 128:
+        if kernel.precision.accum == "fp16+fp32":
+            return Configuration(128, 64, 16, 2) if kernel.causal else Configuration(128, 32, 32, 2)
+        return Configuration(128, 64, 16 if card.target == "sm_120" else 32, 2)
+    # 16-bit V leaves Q no shared memory.
+    chosen = Configuration(128, 64, 16, 2, q_in_registers=kernel.precision.pv == "fp16")
+    if card.target == "sm_90a":  # two such blocks fit an SM, and a mask needs Q's registers
+        return replace(chosen, cta_q=64, q_in_registers=chosen.q_in_registers or not kernel.masked)
+    return chosen
