@@ -41,8 +41,8 @@ def load_pipeline(model: str, args: argparse.Namespace) -> Any:
     if os.path.isfile(model) or model.lower().endswith(CHECKPOINT_SUFFIXES):
         raise CommandError(
             f"{model!r} names a single file, and this needs a whole diffusers pipeline: the folder"
-            " that holds its model_index.json, or its Hugging Face name. In Python, diffusers'"
-            " from_single_file() loads a checkpoint for sageattn256.tune() or patch_diffusers()"
+            " that holds its model_index.json, or its Hugging Face name. Use a checkpoint with the"
+            " ComfyUI nodes, or from Python after diffusers' from_single_file"
         )
     from diffusers import DiffusionPipeline
 
