@@ -1,6 +1,7 @@
 """A run's results, as text and as a JSON file."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -33,11 +34,10 @@ class Results:
     def failed_cells(self) -> list[str]:
         """Where a call of ours raised, or gave values that are not finite. Peers do not count."""
         return [
-            f"{suite}, {row['case']}, {name}: {result.get('failure', 'output is not finite')}"
+            f"{suite}, {cell}"
             for suite, rows in self.suites.items()
             for row in rows
-            for name, result in row.get("results", {}).items()
-            if is_ours(name) and ("failure" in result or result.get("error", 0) is None)
+            for cell in _failed_cells(row)
         ]
 
     def save(self, path: Path) -> None:
@@ -63,3 +63,11 @@ class Results:
             cause = f"unknown or missing entry {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read {path} as benchmark results: {cause}") from None
         return results
+
+
+def _failed_cells(row: Row) -> Iterator[str]:
+    if "model" in row and "error" in row:
+        yield f"{row['model']}: {row['error']}"
+    for name, result in row.get("results", {}).items():
+        if is_ours(name) and ("failure" in result or result.get("error", 0) is None):
+            yield f"{row['case']}, {name}: {result.get('failure', 'its output is not finite')}"

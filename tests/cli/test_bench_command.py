@@ -8,6 +8,7 @@ import torch
 
 from sageattn256.bench import contenders, timing
 from sageattn256.bench.compare import compare
+from sageattn256.bench.results import Results
 from sageattn256.bench.suites import SUITES
 from sageattn256.capture import Capture
 from sageattn256.recipe import PRECISIONS
@@ -179,6 +180,11 @@ def test_a_failing_cell_of_ours_fails_the_command(command, monkeypatch, suite, f
     status, _, err = command(f"{BENCH} --shape 1,1,40,64 --suite {suite}")
     assert status == 1 and f"error: {suite}, (1, 1, 40, 64)" in err and message in err
     assert saved(suite)[0]["results"]["torch"]["ms"] > 0
+
+
+def test_a_model_whose_step_fails_counts_as_a_cell_of_ours():
+    rows = [{"model": "Flux", "error": "KeyError: 1"}, {"model": "SDXL", "speedup": 1.1}]
+    assert Results({}, {"models": rows}).failed_cells() == ["models, Flux: KeyError: 1"]
 
 
 def test_a_failing_suite_keeps_its_rows_and_the_other_suites(command, monkeypatch):

@@ -9,4 +9,5 @@ def test_a_checkpoint_file_is_not_looked_up_on_the_hub(command, line, name):
     for present in ("model.safetensors", "weights"):
         Path(present).touch()
     status, _, err = command(f"{line} {name} --device cpu")
-    assert status == 1 and name in err and "names a single file" in err and "model_index.json" in err
+    assert status == 1 and name in err and "names a single file" in err
+    assert "model_index.json" in err
