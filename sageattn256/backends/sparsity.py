@@ -1,0 +1,96 @@
+"""What a call with `density` asks for, what is selected for it, and the constants in between.
+
+Errors quoted here are relative L2 on DINOv2's activations at density 0.2, in exact arithmetic.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+POOL = 32  # keys that one pooled key stands for
+DIRECTIONS = 16  # that keys are projected on; 8 give a seventh more error
+DIRECTION_SAMPLES = 256  # tokens a KV head that the directions are found from
+DIRECTION_ROUNDS = 2  # of subspace iteration
+FEATURE_RMS = 32.0  # of the leading direction, in INT8
+HALVING_ROUNDS = 3  # of power iteration
+BINS = 256  # that tokens are sorted into at each halving
+# Pooling errs by a pool's weight and by how unlike its keys are. A tile's priority is its share of
+# the softmax times this power of their variance, which gives a quarter less error than 0 would.
+VARIANCE_POWER = 1.5
+
+
+class Selection(NamedTuple):
+    """Pools and tiles are runs of positions: position i holds token order[i] of Q, K and V."""
+
+    order: Tensor  # int32 (batch, KV heads, tokens): dense tokens first, masked ones last
+    pooled_k: Tensor  # (batch, KV heads, pools, head_dim), in K's dtype
+    pooled_v: Tensor  # the same in V's
+    pooled_bias: Tensor  # float32 (batch, KV heads, pools), added to the logit; -inf if all masked
+    chosen: Tensor  # uint8 (batch, heads, query blocks, key tiles): 1 in full, 0 by pooled keys
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """Self-attention that computes `density` of its tiles in full, the diagonal at the least.
+
+    Rows and columns of tiles that hold a dense token come on top of that share.
+    """
+
+    tokens: int
+    density: float
+    cta_q: int
+    cta_k: int
+    dense_tokens: range = range(0)  # within the tokens, and with step 1
+
+    @property
+    def pools(self) -> int:
+        return math.ceil(self.tokens / POOL)
+
+    @property
+    def query_blocks(self) -> int:
+        return math.ceil(self.tokens / self.cta_q)
+
+    @property
+    def key_tiles(self) -> int:
+        return math.ceil(self.tokens / self.cta_k)
+
+    @property
+    def dense_blocks(self) -> int:
+        return math.ceil(len(self.dense_tokens) / self.cta_q)
+
+    @property
+    def dense_tiles(self) -> int:
+        return math.ceil(len(self.dense_tokens) / self.cta_k)
+
+    @property
+    def budget(self) -> int:
+        """The tiles that a head chooses, outside the dense rows and columns."""
+        rows, columns = self.query_blocks - self.dense_blocks, self.key_tiles - self.dense_tiles
+        return round(self.density * rows * columns)
+
+    @property
+    def units(self) -> list[int]:
+        """A part is halved at a multiple of the first of these that has one inside it.
+
+        Tiles and pools then hold whole parts, and not the ends of two unrelated ones.
+        """
+        sizes = {math.lcm(self.cta_q, self.cta_k), self.cta_q, self.cta_k, POOL}
+        return sorted(sizes, reverse=True)
+
+    def part_samples(self) -> list[int]:
+        """For each level of halving, the tokens that a part's direction is found from."""
+        samples, parts = [], [(len(self.dense_tokens), self.tokens)]
+        while cuts := [(a, cut, b) for a, b in parts if (cut := self._middle(a, b)) < b]:
+            largest = max(end - start for start, _, end in cuts)
+            samples.append(min(max(64, 1 << (largest // 4).bit_length()), 1024))
+            parts = [half for start, cut, end in cuts for half in ((start, cut), (cut, end))]
+        return samples
+
+    def _middle(self, start: int, end: int) -> int:
+        for unit in self.units:
+            first, last = start // unit, math.ceil(end / unit)
+            if last - first > 1:
+                return (first + last) // 2 * unit
+        return end

@@ -1,0 +1,133 @@
+"""Ordering, pooling and choosing, in torch and in CUDA."""
+
+import math
+
+import pytest
+import torch
+from sparse_support import attend_selected, clustered
+from support import coin
+
+from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.backends import reference_sparse
+from sageattn256.backends.sparsity import POOL, Sparsity
+
+SCALE = 0.125
+every_tile = pytest.mark.parametrize(
+    "tiles", [(192, 128), (128, 128), (128, 64), (64, 64)], ids=str
+)
+
+
+@pytest.fixture(params=["reference"])
+def select(request):
+    return reference_sparse.select
+
+
+def assert_permutation(order):
+    assert order.dtype == torch.int32
+    assert (order.sort().values == torch.arange(order.shape[-1])).all()
+
+
+def assert_same(found, expected):
+    for name, a, b in zip(found._fields, found, expected, strict=True):
+        assert torch.equal(a, b), name
+
+
+def error_of(select, q, k, v, wanted, mask=None, scale=SCALE):
+    out = attend_selected(q, k, v, mask, scale, wanted, select(q, k, v, mask, scale, wanted))
+    return relative_error(out, exact_attention(q, k, v, attn_mask=mask, sm_scale=scale))
+
+
+@pytest.mark.parametrize("tokens", [1, 31, 33, 385, 1000])
+def test_any_length_gets_a_whole_selection(select, tokens):
+    q, k, v = clustered(tokens, 40, batch=2, heads=4, kv_heads=2)
+    wanted = Sparsity(tokens, 0.5, 192, 128)
+    found = select(q, k, v.half(), None, SCALE, wanted)
+    assert_permutation(found.order)
+    assert found.pooled_k.shape == found.pooled_v.shape == (2, 2, wanted.pools, 40)
+    assert (found.pooled_k.dtype, found.pooled_v.dtype) == (torch.bfloat16, torch.float16)
+    assert found.chosen.shape == (2, 4, wanted.query_blocks, wanted.key_tiles)
+    assert found.chosen.dtype == torch.uint8
+    assert all(x.is_contiguous() and x.isfinite().all() for x in found)
+    assert found.pooled_bias.min() >= -1e-4
+    assert found.pooled_bias.max() <= math.log(POOL) + 1e-4
+
+
+@every_tile
+def test_neighbours_are_found_wherever_they_lie(select, tiles):
+    q, k, v = clustered(2304, heads=1)
+    assert error_of(select, q, k, v, Sparsity(2304, 0.4, *tiles)) < 0.02
+
+
+@every_tile
+def test_density_is_the_share_of_tiles_beside_the_dense_tokens(select, tiles):
+    wanted = Sparsity(3000, 0.3, *tiles, dense_tokens=range(2500, 2700))
+    found = select(*clustered(3000), None, SCALE, wanted)
+    assert (found.order[..., :200] == torch.arange(2500, 2700)).all()
+    assert found.chosen[:, :, : wanted.dense_blocks].all()
+    assert found.chosen[..., : wanted.dense_tiles].all()
+    position = torch.arange(3000)
+    assert found.chosen[:, :, position // wanted.cta_q, position // wanted.cta_k].all()
+    others = found.chosen[:, :, wanted.dense_blocks :, wanted.dense_tiles :]
+    assert ((others.float().mean((2, 3)) - 0.3).abs() < 0.01).all()
+
+
+def test_pools_are_exact_for_the_mean_query(select):
+    q, k, v = clustered(1000, dtype=torch.float32)
+    q = q[:, :, :1].expand_as(q)
+    assert error_of(select, q, k, v, Sparsity(1000, 0.01, 128, 64)) < 1e-3
+
+
+@pytest.mark.parametrize("garbage", [1e30, math.inf, math.nan])
+def test_masked_tokens_come_last_and_have_no_say(select, garbage):
+    q, k, v = clustered(1000, batch=2)
+    mask = coin(2, 1, 1, 1000)
+    mask[1] = False
+    wanted = Sparsity(1000, 0.4, 128, 64)
+    found = select(q, k, v, mask, SCALE, wanted)
+    assert_permutation(found.order)
+    unmasked = int(mask.sum())
+    assert mask[0, 0, 0, found.order[0, :, :unmasked]].all()
+    empty = torch.arange(wanted.pools) * POOL >= torch.tensor([unmasked, 0])[:, None, None]
+    empty = empty.expand(2, 2, -1)
+    assert torch.equal(found.pooled_bias == -math.inf, empty)
+    assert not found.pooled_k[empty].any()
+    assert not found.pooled_v[empty].any()
+    q, k, v = (x.where(mask.mT, garbage) for x in (q, k, v))
+    assert_same(select(q, k, v, mask, SCALE, wanted), found)
+
+
+@pytest.mark.parametrize("key", [0.0, 3.0])
+def test_identical_keys_are_pooled_exactly(select, key):
+    q, k, v = clustered(1000, dtype=torch.float32)
+    assert error_of(select, q, torch.full_like(k, key), v, Sparsity(1000, 0.3, 128, 64)) < 1e-3
+
+
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**60])
+def test_sizes_that_cancel_in_the_logits_change_nothing(select, size):
+    q, k, v = clustered(1000)
+    wanted = Sparsity(1000, 0.4, 128, 64)
+    assert error_of(select, q / size, k * size, v, wanted) < 1.5 * error_of(select, q, k, v, wanted)
+
+
+def test_outlier_keys_do_not_spoil_the_order(select):
+    q, k, v = clustered(2000, heads=1)
+    wanted = Sparsity(2000, 0.3, 128, 64)
+    plain = error_of(select, q, k, v, wanted)
+    q[..., 0], k[:, :, ::50, 0] = 1, -1e5
+    assert error_of(select, q, k, v, wanted) < 2 * plain
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("spoiled", range(3), ids="qkv".__getitem__)
+def test_a_value_that_is_not_finite_stays_in_its_head(select, spoiled, value):
+    inputs, wanted = clustered(700), Sparsity(700, 0.5, 128, 64)
+    clean = select(*inputs, None, SCALE, wanted)
+    inputs[spoiled][:, 0, ::3, 5] = value
+    found = select(*inputs, None, SCALE, wanted)
+    assert_permutation(found.order)
+    assert found.chosen.max() == 1
+    assert all(torch.equal(a[:, 1], b[:, 1]) for a, b in zip(found, clean, strict=True))
+    if spoiled:
+        assert found[spoiled][:, 0].isnan().any()
+    else:
+        assert all(x.isfinite().all() for x in found)
