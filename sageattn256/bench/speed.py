@@ -3,12 +3,19 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+import torch
+
 from .. import backends
-from ..recipe import Precision
+from ..architectures import ARCHITECTURES
+from ..recipe import HEAD_DIMS, Precision
 from .compare import SHORT_RUNS, compare
 from .contenders import OURS, TORCH, Contender, ours, peers, torch_default, torch_flash
 from .settings import Row, Settings
 from .shapes import AURAFLOW, WIDE, Shape
+
+FLASH = f"{TORCH} FlashAttention-2"
+# One card for each set of mma.sync kernels. RTX 30 has those of RTX 40, but for FP8.
+CARDS = ((7, 5), (8, 0), (8, 9), (12, 0))
 
 # Each format that a tensor core has, with the default accumulator, and one with a narrow one.
 MAIN_PRECISIONS = [
@@ -29,16 +36,32 @@ def against_peers(
 
 
 def each_backend(settings: Settings) -> Iterator[Row]:
+    yield from each_card(settings)
     names = backends.available(settings.device)
     # The reference backend is not built for speed, so it runs only where it is the only one.
     names = [name for name in names if name != "reference"] or names
-    contenders: dict[str, Contender] = {"torch FlashAttention-2": torch_flash, TORCH: torch_default}
+    contenders: dict[str, Contender] = {FLASH: torch_flash, TORCH: torch_default}
     for name in [settings.backend] if settings.backend else names:
         for precision in MAIN_PRECISIONS:
             if precision in backends.precisions(name, settings.device):
                 contenders[f"{name} {precision}"] = ours(backend=name, **precision.options())
     for case in settings.cases([WIDE]):
         yield compare(case, contenders, ceiling=settings.ceiling)
+
+
+def each_card(settings: Settings) -> Iterator[Row]:
+    """The mma.sync kernel as other cards compile it, for those whose kernels run on this GPU."""
+    if "mma" not in backends.available(settings.device):
+        return
+    own = torch.cuda.get_device_capability(settings.device)
+    cards = [ARCHITECTURES[card] for card in CARDS if card in ARCHITECTURES]
+    names = [f"mma:{card.target}" for card in cards if own >= (8, 0)]
+    contenders = {
+        name: ours(backend=name) for name in names if settings.backend in (None, "mma", name)
+    }
+    if contenders:
+        for case in settings.cases(replace(WIDE, head_dim=width) for width in HEAD_DIMS[::-1]):
+            yield compare(case, {FLASH: torch_flash, **contenders}, ceiling=settings.ceiling)
 
 
 def each_precision(settings: Settings) -> Iterator[Row]:
