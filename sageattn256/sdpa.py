@@ -9,6 +9,9 @@ from torch.compiler import is_dynamo_compiling
 
 Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
+# Not F's name for it, which the patch and users point at other functions.
+torch_attention = torch._C._nn.scaled_dot_product_attention
+
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -47,16 +50,18 @@ def only_torch_can(
     return None
 
 
-def is_dense_bias(mask: Tensor) -> bool:
-    return mask.dtype != torch.bool and mask.ndim > 1 and mask.shape[-2] > 1
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    kind = device.type
+    if kind not in ("cuda", "cpu", "mps", "xpu") or not torch.is_autocast_enabled(kind):
+        return None
+    return torch.get_autocast_dtype(kind)
 
 
 def autocast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensors:
     """The tensors as torch's attention receives them where autocast is on for their device."""
-    kind = query.device.type
-    if kind not in ("cuda", "cpu", "mps", "xpu") or not torch.is_autocast_enabled(kind):
+    dtype = autocast_dtype(query.device)
+    if dtype is None:
         return query, key, value, mask
-    dtype = torch.get_autocast_dtype(kind)
 
     def cast(x: Tensor) -> Tensor:
         return x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x

@@ -9,21 +9,26 @@ import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .tracing import trace_time
 
 logger = logging.getLogger("sageattn256")
 
-# Layer, Q's shape, number of keys, whether quantized, and the backend and precision or the reason.
-_Key = tuple[str, tuple[int, ...], int, bool, str]
+QUANTIZED = "quantized"
+KEPT = "kept"  # exact, as the user, a profile or the model asked
+LEFT = "left"  # to the host's own attention, by the router
 
-# `next(tally)` counts a call. It runs down from sys.maxsize in one step of C, so it needs no lock.
-Tally = Iterator[None]
-# A call, as the shapes of Q and K and their device, with its tally. One value, for threads' sake.
-Repeat = tuple[tuple[torch.Size, torch.Size, torch.device], Tally]
+MOST_OUTCOMES = 512  # calls of further shapes are counted without their shapes
+
+# `next(tallies[layer])` counts a call. A tally runs down from sys.maxsize, and is also made, in
+# one step of C, so neither needs a lock.
+Tallies = defaultdict[str, Iterator[None]]
 
 # A compiled graph can hold only constants, so it finds its Stats by a token.
 _by_token: "weakref.WeakValueDictionary[str, Stats]" = weakref.WeakValueDictionary()
@@ -31,11 +36,34 @@ _released: list[str] = []
 _tokens_lock = threading.Lock()
 
 
-class Stats:
-    """Calls by layer, shape and outcome. `print` it for a report. Safe to share among threads."""
+class Outcome(NamedTuple):
+    """What became of calls of one size."""
 
-    def __init__(self) -> None:
-        self._calls: defaultdict[_Key, Tally] = defaultdict(_new_tally)
+    shape: tuple[int, ...]  # of Q; empty if it was not recorded
+    keys: int
+    how: str  # QUANTIZED, KEPT or LEFT
+    detail: str  # the backend and precision, or the reason
+    speedup: float = 0.0  # of quantizing, if that was measured
+    saved_ms: float = 0.0  # by each call
+
+
+class Row(NamedTuple):
+    layer: str
+    calls: int
+    outcome: Outcome
+
+
+class Stats:
+    """Calls by layer, shape and outcome. `print` it for a report. Safe to share among threads.
+
+    `host` names whoever gets the calls that are left. Only torch's attention is sure to be exact.
+    Without `in_graphs`, compiled code gets no operator that counts.
+    """
+
+    def __init__(self, host: str = "torch", in_graphs: bool = True) -> None:
+        self.host = host
+        self._in_graphs = in_graphs
+        self._tallies: dict[Outcome, Tallies] = {}
         self._logged: set[str] = set()
         self._lock = threading.Lock()
         with _tokens_lock:
@@ -47,33 +75,77 @@ class Stats:
     @property
     def quantized(self) -> int:
         """The number of calls that ran quantized."""
-        return sum(calls for (*_, quantized, _), calls in self._snapshot() if quantized)
+        return sum(row.calls for row in self.rows() if row.outcome.how == QUANTIZED)
 
     @property
     def exact(self) -> dict[str, int]:
-        """The number of calls left to exact attention, by reason."""
+        """The number of calls that did not, by reason."""
         reasons: Counter[str] = Counter()
-        for (*_, quantized, reason), calls in self._snapshot():
-            if not quantized:
-                reasons[reason] += calls
+        for _, calls, outcome in self.rows():
+            if outcome.how != QUANTIZED:
+                reasons[outcome.detail] += calls
         return dict(reasons)
 
+    @property
+    def saved_seconds(self) -> float:
+        """An estimate, from the timings that the calls were routed by."""
+        return sum(row.calls * row.outcome.saved_ms for row in self.rows()) / 1e3
+
+    @property
+    def speedup(self) -> float | None:
+        """Of the quantized calls that were timed, taken together."""
+        quantized_ms = sum(
+            calls * outcome.saved_ms / (outcome.speedup - 1)
+            for _, calls, outcome in self.rows()
+            if outcome.saved_ms
+        )
+        return 1 + 1e3 * self.saved_seconds / quantized_ms if quantized_ms else None
+
+    def rows(self) -> list[Row]:
+        with self._lock:
+            return [
+                Row(layer, calls, outcome)
+                for outcome, tallies in self._tallies.items()
+                for layer, tally in tallies.copy().items()
+                if (calls := sys.maxsize - operator.length_hint(tally))
+            ]
+
     def __str__(self) -> str:
-        groups: defaultdict[tuple[str, str, str], Counter[str]] = defaultdict(Counter)
-        for (layer, shape, keys, quantized, outcome), calls in self._snapshot():
-            size = f"{shape} x {keys}" if shape else "(not recorded)"
-            outcome = outcome if quantized else f"exact: {outcome}"
-            groups[layer_family(layer), size, outcome][layer] += calls
+        groups: defaultdict[tuple[str, Outcome], Counter[str]] = defaultdict(Counter)
+        totals = Counter({"quantized": 0, "exact": 0})
+        for layer, calls, outcome in self.rows():
+            groups[layer_family(layer), outcome][layer] += calls
+            totals[self._word(outcome)] += calls
         if not groups:
             return "No attention calls yet."
-        rows = [("layer", "calls", "query shape x keys", "ran as")] + [
-            (_layer_names(family, list(layers)), str(layers.total()), size, outcome)
-            for (family, size, outcome), layers in groups.items()
+        timed = any(outcome.speedup for _, outcome in groups)
+        rows = [("layer", "calls", "query shape x keys", "measured" * timed, "ran as")] + [
+            (_layer_names(family, list(layers)), str(layers.total()), *self._cells(outcome))
+            for (family, outcome), layers in groups.items()
         ]
-        names, counts, sizes = (max(len(row[column]) for row in rows) for column in range(3))
-        lines = [f"{a:<{names}}  {b:>{counts}}  {c:<{sizes}}  {d}" for a, b, c, d in rows]
-        total = f"Attention calls: {self.quantized} quantized, {sum(self.exact.values())} exact"
+        names, counts, sizes, gains = (max(len(row[at]) for row in rows) for at in range(4))
+        lines = [
+            f"{a:<{names}}  {b:>{counts}}  {c:<{sizes}}  {d:>{gains}}{'  ' * timed}{e}"
+            for a, b, c, d, e in rows
+        ]
+        total = "Attention calls: " + ", ".join(f"{n} {word}" for word, n in totals.items())
+        if (speedup := self.speedup) is not None:
+            total += f". Quantized ones ran {speedup:.2f}x as fast, and saved about"
+            total += f" {self.saved_seconds:.3g} s."
         return "\n".join([total, *lines])
+
+    def _word(self, outcome: Outcome) -> str:
+        if outcome.how == QUANTIZED:
+            return "quantized"
+        return "exact" if outcome.how == KEPT or self.host == "torch" else f"left to {self.host}"
+
+    def _cells(self, outcome: Outcome) -> tuple[str, str, str]:
+        shape, keys, how, detail, speedup, _ = outcome
+        return (
+            f"{shape} x {keys}" if shape else "(not recorded)",
+            f"{speedup:.2f}x" if speedup else "",
+            detail if how == QUANTIZED else f"{self._word(outcome)}: {detail}",
+        )
 
     def __repr__(self) -> str:
         return f"Stats(quantized={self.quantized}, exact={self.exact})"
@@ -82,39 +154,49 @@ class Stats:
         """Hosts copy the options that hold a Stats, and the copy's calls belong to it too."""
         return self
 
-    def _count(self, key: _Key) -> None:
+    def tallies(self, outcome: Outcome) -> Tallies:
+        """Where to count calls with this outcome."""
         with self._lock:
-            next(self._calls[key])
+            if outcome not in self._tallies and len(self._tallies) >= MOST_OUTCOMES:
+                outcome = Outcome((), 0, outcome.how, outcome.detail)
+            if outcome not in self._tallies:
+                self._tallies[outcome] = defaultdict(partial(itertools.repeat, None, sys.maxsize))
+            return self._tallies[outcome]
 
-    def _tally(self, key: _Key) -> Tally:
-        """For a caller that counts the same key often."""
-        with self._lock:
-            return self._calls[key]
+    def count(self, layer: str, how: str, reason: str) -> None:
+        """Count a call that was not quantized, without its shape.
 
-    def _log(self, reason: str, level: int) -> None:
+        Nothing of ours runs beside torch's kernel in a compiled graph. So there the call counts
+        once, however often it is traced or run.
+        """
+        if is_dynamo_compiling():
+            _count_traced(self._token, layer, how, reason)
+        else:
+            next(self.tallies(Outcome((), 0, how, reason))[layer])
+
+    def count_in_graph(self, out: Tensor, layer: str, outcome: Outcome) -> None:
+        """Have the graph that is being traced count the call that gave `out`, whenever it runs."""
+        if self._in_graphs:
+            shape, keys, _, *rest = outcome
+            torch.ops.sageattn256.count(out, self._token, layer, list(shape), keys, *rest)
+
+    def log_once(self, reason: str, level: int) -> None:
+        if is_dynamo_compiling():
+            _log_traced(self._token, reason, level)
+            return
         with self._lock:
             new = reason not in self._logged
             self._logged.add(reason)
         if new:
-            logger.log(level, "sageattn256 leaves some attention calls exact: %s", reason)
+            message = "sageattn256 does not quantize some attention calls: %s"
+            logger.log(level, message, reason)
 
-    def _snapshot(self) -> list[tuple[_Key, int]]:
-        with self._lock:
-            return [
-                ((layer, tuple(shape), keys, quantized, outcome), calls)
-                for (layer, shape, keys, quantized, outcome), tally in self._calls.items()
-                if (calls := sys.maxsize - operator.length_hint(tally))
-            ]
-
-    def _release_token(self) -> None:
+    def retire(self) -> None:
+        """Stop counting compiled calls, and let the next Stats take their graphs over."""
         with _tokens_lock:
             if _by_token.get(self._token) is self:
                 del _by_token[self._token]
                 _released.append(self._token)
-
-
-def _new_tally() -> Tally:
-    return itertools.repeat(None, sys.maxsize)
 
 
 def layer_family(layer: str) -> str:
@@ -139,31 +221,32 @@ def _layer_names(family: str, layers: list[str]) -> str:
 
 
 @trace_time
-def count_traced_exact(token: str, layer: str, reason: str, level: int) -> None:
-    """Note a call that torch.compile is turning into torch's own kernel.
-
-    Nothing of ours runs beside that kernel later, so this counts once however often it is traced.
-    """
+def _count_traced(token: str, layer: str, how: str, reason: str) -> None:
     if (stats := _by_token.get(token)) is not None:
-        key = (layer, (), 0, False, reason)
-        with stats._lock:
-            if key not in stats._calls:
-                next(stats._calls[key])
-        stats._log(reason, level)
+        tallies = stats.tallies(Outcome((), 0, how, reason))
+        if layer not in tallies:
+            next(tallies[layer])
+
+
+@trace_time
+def _log_traced(token: str, reason: str, level: int) -> None:
+    if (stats := _by_token.get(token)) is not None:
+        stats.log_once(reason, level)
 
 
 def _count_compiled(
-    out: Tensor, token: str, layer: str, shape: Sequence[int], keys: int, outcome: str
+    out: Tensor, token: str, layer: str, shape: Sequence[int], keys: int, detail: str, *gain: float
 ) -> None:
     if (stats := _by_token.get(token)) is not None:
-        stats._count((layer, tuple(shape), keys, True, outcome))
+        next(stats.tallies(Outcome(tuple(shape), keys, QUANTIZED, detail, *gain))[layer])
 
 
 # Counts a quantized call each time its graph runs. It claims to write to the attention's output,
 # since a compiler drops an operator that has no effect on any tensor.
 _library = torch.library.Library("sageattn256", "FRAGMENT")
 _library.define(
-    "count(Tensor(a!) out, str token, str layer, SymInt[] shape, SymInt keys, str outcome) -> ()"
+    "count(Tensor(a!) out, str token, str layer, SymInt[] shape, SymInt keys, str detail,"
+    " float speedup, float saved_ms) -> ()"
 )
 _library.impl("count", _count_compiled, "CompositeExplicitAutograd")
 torch.library.register_fake("sageattn256::count", lambda *_: None, lib=_library)

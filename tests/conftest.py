@@ -1,5 +1,6 @@
 import pytest
 import torch
+from fake_gpu import fake_gpu  # noqa: F401
 
 
 def pytest_collection_modifyitems(items):

@@ -44,8 +44,6 @@ STEPS = (
 def measure(device: torch.device, steps: Iterable[Step] | None = None) -> list[dict[str, Any]]:
     """One row a model. A model that fails, as one too large for the GPU does, gets an `error`."""
     device = torch.device(device)
-    if steps is None and device.type != "cuda":
-        raise ValueError(f"the full-size models need a GPU, got device {device}")
     rows = []
     for step in STEPS if steps is None else steps:
         try:
@@ -125,7 +123,7 @@ def _measure(step: Step, device: torch.device) -> dict[str, Any]:
         return 1e3 * (time.perf_counter() - start)
 
     def exact() -> float:
-        with patch._lifted():
+        with patch.lifted():
             return timed("torch")
 
     with patch_diffusers(model) as patch:

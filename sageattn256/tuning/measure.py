@@ -12,12 +12,12 @@ from torch import Tensor
 
 from .. import backends, sdpa
 from ..accuracy import exact_attention, relative_error
-from ..bench.timing import interleaved
 from ..capture import Capture
 from ..errors import UnsupportedError
 from ..profile import EXACT
 from ..recipe import Precision
 from ..router import Router
+from ..timing import interleaved
 from .layer import Layer
 from .survey import Kind, Sdpa, Site
 

@@ -34,15 +34,15 @@ def test_every_layer_meets_the_budget_at_every_step_of_an_unseen_seed(pipe, tmp_
     layers = Profile.load(path).layers
     assert {Precision(), Precision(pv="fp16")} <= set(layers.values())
 
-    errors, attend = defaultdict(list), router.Router.attend
+    errors, serve = defaultdict(list), router.Router.serve
 
-    def checked(self, q, k, v, *args, layer, **options):
-        out = attend(self, q, k, v, *args, layer=layer, **options)
+    def checked(self, layer, request, rival, q, k, v, *args, **options):
+        out = serve(self, layer, request, rival, q, k, v, *args, **options)
         if out is not None:
             errors[layer].append(relative_error(out, exact_attention(q, k, v)))
         return out
 
-    monkeypatch.setattr(router.Router, "attend", checked)
+    monkeypatch.setattr(router.Router, "serve", checked)
     with patch_diffusers(pipe, profile=path, always=True):
         generate(pipe, 1, steps)
     for layer, found in errors.items():

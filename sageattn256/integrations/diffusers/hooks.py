@@ -1,21 +1,21 @@
 """Finds a pipeline's denoisers and their attention layers, and intercepts their attention calls."""
 
 import contextlib
-import functools
-import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from . import scope
+from ...router import Request, Rival
+from . import site
+from .scope import Attend
 
 # Takes the layer's name, then all eight of torch's arguments by position.
 Handler = Callable[..., Tensor | None]
 
 _DENOISER_WORDS = {"unet", "transformer", "controlnet", "prior"}
-_ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
-_SITE = "_sageattn256_site"
+_ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "dispatch_attention_fn", "flex_attention"}
 
 _Self = TypeVar("_Self", bound="Interception")
 
@@ -39,128 +39,67 @@ def denoisers(pipe: Any) -> dict[str, nn.Module]:
 
 def intercept(pipe: Any, handler: Handler) -> "Interception":
     """Send the denoisers' attention calls to `handler`; where it returns None, torch's runs."""
-    return Interception(pipe, lambda layer: _Handled(handler, layer))
 
+    def serve(
+        layer: str,
+        request: Request,
+        rival: Rival,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        return handler(layer, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
-class _Handled(scope.Attend):
-    def __init__(self, handler: Handler, layer: str) -> None:
-        super().__init__()
-        self.handler = handler
-        self.layer = layer
-
-    def __call__(self, *args: Any) -> Tensor | None:
-        return self.handler(self.layer, *args)
+    return Interception(pipe, lambda layer: Attend(layer, serve, Request()))
 
 
 class Interception:
     """Gives each layer's attention calls to `attend_for(layer's name)` until `undo()`.
 
-    Where several interceptions cover a module, the newest gets its calls.
+    Where several interceptions cover a module, the newest gets its calls. None keeps it alive.
     """
 
-    def __init__(self, pipe: Any, attend_for: Callable[[str], scope.Attend]) -> None:
-        self._added: list[tuple[nn.Module, scope.Attend]] = []
+    def __init__(self, pipe: Any, attend_for: Callable[[str], Attend]) -> None:
+        self._added: list[tuple[weakref.ref[nn.Module], Attend]] = []
         for name, denoiser in denoisers(pipe).items():
             for path, module in denoiser.named_modules(prefix=name):
                 if module is denoiser or _is_attention(module):
-                    self._added.append((module, attend_for(path.replace("._orig_mod", ""))))
-        for module, attend in self._added:
-            _Site.of(module).add(attend)
+                    attend = attend_for(path.replace("._orig_mod", ""))
+                    attend.expects_call = list(filter(_is_attention, module.modules())) == [module]
+                    self._added.append((weakref.ref(module), attend))
+        self._apply(site.add)
 
     def undo(self) -> None:
         """Put everything back. Calling it again does nothing."""
-        while self._added:
-            module, attend = self._added.pop()
-            _Site.of(module).remove(attend)
+        with site.lock:
+            self._apply(site.remove)
+            self._added.clear()
 
     @contextlib.contextmanager
-    def _lifted(self) -> Iterator[None]:
+    def lifted(self) -> Iterator[None]:
         """The models as without this interception, for timing one model both ways."""
-        for module, attend in self._added:
-            _Site.of(module).remove(attend)
+        self._apply(site.remove)
         try:
             yield
         finally:
-            for module, attend in self._added:
-                _Site.of(module).add(attend)
+            self._apply(site.add)
+
+    def _apply(self, change: Callable[[nn.Module, Attend], None]) -> None:
+        with site.lock:
+            for reference, attend in self._added:
+                if (module := reference()) is not None:
+                    change(module, attend)
 
     def __enter__(self: _Self) -> _Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.undo()
-
-
-class _Site(scope.Forward):
-    """A wrapper of one module's `forward`, and the interceptions that want its calls.
-
-    torch's forward hooks would cost several microseconds more a call, miss KeyboardInterrupt, and
-    go unnoticed by a graph that was compiled before they were added.
-    """
-
-    def __init__(self, module: nn.Module, custom: Callable[..., Any] | None) -> None:
-        super().__init__(module, custom)
-        # torch.compile tells methods apart by their code, so repeated blocks share one graph. It
-        # would compile anew for each partial or callable object.
-        self.wrapper = types.MethodType(_call_like(self.unbound), self)
-        self.attends: list[scope.Attend] = []
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "_Site":
-        if _SITE not in vars(module):
-            # Offloading and caching take their own wrappers off and put them on again, and would
-            # take off whatever lay over them. So go underneath.
-            plain = _plain_forward(module)
-            slots = [(at, name) for at, name in _slots(module) if getattr(at, name) == plain]
-            site = cls(module, None if slots else module.forward)
-            for holder, name in slots or [(module, "forward")]:
-                setattr(holder, name, site.wrapper)
-            setattr(module, _SITE, site)
-        return vars(module)[_SITE]
-
-    def add(self, attend: scope.Attend) -> None:
-        self.attends.append(attend)
-        self.attend = attend
-
-    def remove(self, attend: scope.Attend) -> None:
-        self.attends.remove(attend)
-        self.attend = self.attends[-1] if self.attends else None
-        if self.attend is not None:
-            return
-        # A site that someone else's wrapper has closed over stays there, passing calls through.
-        module = self.module
-        delattr(module, _SITE)
-        for holder, name in _slots(module):
-            if getattr(holder, name) == self.wrapper:
-                setattr(holder, name, self.bound)
-        if vars(module).get("forward") == _plain_forward(module):
-            del module.forward
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy of a patched model is not patched: nobody could undo it."""
-        return vars(self) | {"attends": [], "attend": None}
-
-
-@functools.lru_cache
-def _call_like(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of `Forward.call` with the signature of `forward`, which pipelines read."""
-    call = types.FunctionType(scope.Forward.call.__code__, vars(scope))
-    vars(call)["__wrapped__"] = forward
-    return call
-
-
-def _plain_forward(module: nn.Module) -> Callable[..., Any]:
-    return types.MethodType(type(module).forward, module)
-
-
-def _slots(module: nn.Module) -> Iterator[tuple[Any, str]]:
-    """Where a module's `forward` may be kept: by itself, by accelerate or by diffusers' hooks."""
-    yield module, "forward"
-    if "_old_forward" in vars(module):
-        yield module, "_old_forward"
-    for reference in getattr(vars(module).get("_diffusers_hook"), "_fn_refs", ()):
-        yield reference, "forward"
-        yield reference, "original_forward"
 
 
 def _uncompiled(module: nn.Module) -> nn.Module:

@@ -5,6 +5,7 @@ diffusers does not call that function there. Its Ulysses and ring code both take
 one chunk as an argument, `forward_op`, and this module passes them ours.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from ...errors import UnsupportedError
+from ...router import TORCH
 from ...sdpa import needs_gradients
 from . import scope
 from .layer import Layer
@@ -24,51 +26,62 @@ _DEFAULT_OP = "_native_attention_forward_op"
 _TORCH_OPS = (_DEFAULT_OP, "_cudnn_attention_forward_op", "_native_flash_attention_forward_op")
 
 _lock = threading.Lock()
-_owners: set[int] = set()
-_original: Any = None
+_claims: set[object] = set()
+_installed: tuple[Any, Any] = (None, None)  # diffusers' entry, and ours in its place
 
 
-def install(owner: object) -> None:
-    """Stand in for diffusers' entry to context parallelism until every owner has uninstalled."""
-    global _original
+def install() -> Callable[[], None]:
+    """Stand in for diffusers' entry to context parallelism, and return what ends this claim."""
+    global _installed
+    dispatch, claim = sys.modules.get(_DISPATCH), object()
+    with _lock:
+        entry = getattr(dispatch, _ENTRY, None)
+        if entry is not None and entry is not _installed[1]:
+            _installed = entry, _stand_in(entry)
+            setattr(dispatch, _ENTRY, _installed[1])
+        _claims.add(claim)
+    return functools.partial(_release, claim)
+
+
+def _release(claim: object) -> None:
     dispatch = sys.modules.get(_DISPATCH)
     with _lock:
-        if hasattr(dispatch, _ENTRY) and getattr(dispatch, _ENTRY) is not _parallel_attention:
-            _original = getattr(dispatch, _ENTRY)
-            setattr(dispatch, _ENTRY, _parallel_attention)
-        _owners.add(id(owner))
+        _claims.discard(claim)
+        original, ours = _installed
+        if not _claims and ours is not None and getattr(dispatch, _ENTRY) is ours:
+            setattr(dispatch, _ENTRY, original)
 
 
-def uninstall(owner: object) -> None:
-    dispatch = sys.modules.get(_DISPATCH)
-    with _lock:
-        _owners.discard(id(owner))
-        if not _owners and getattr(dispatch, _ENTRY, None) is _parallel_attention:
-            setattr(dispatch, _ENTRY, _original)
+@functools.lru_cache(8)
+def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
+    def attention(*args: Any, forward_op: Callable[..., Any], **kwargs: Any) -> Any:
+        layer = scope.current()
+        if not isinstance(layer, Layer) or forward_op.__name__ not in _TORCH_OPS:
+            return original(*args, forward_op=forward_op, **kwargs)
+        layer.awaited = None
+        query, key, value, mask = args[:4]
+        if needs_gradients(query, key, value, mask):
+            # `forward_op` runs with autograd off and cannot tell, so the router declines it here.
+            q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+            layer.serve(layer.label, layer.request, TORCH, q, k, v, *args[3:8])
+        else:
+            forward_op = _quantized_op(layer, forward_op)
+        return scope.run(scope.DECLINE, original, args, {"forward_op": forward_op, **kwargs})
 
-
-def _parallel_attention(*args: Any, forward_op: Callable[..., Any], **kwargs: Any) -> Any:
-    layer = scope.current()
-    if not isinstance(layer, Layer) or forward_op.__name__ not in _TORCH_OPS:
-        return _original(*args, forward_op=forward_op, **kwargs)
-    query, key, value, mask = args[:4]
-    if needs_gradients(query, key, value, mask):
-        # `forward_op` runs with autograd off and cannot tell, so the router declines the call here.
-        layer(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), *args[3:8])
-    else:
-        forward_op = _quantized_op(layer, forward_op)
-    return scope.run(scope.DECLINE, _original, args, {"forward_op": forward_op, **kwargs})
+    return attention
 
 
 def _quantized_op(layer: Layer, exact_op: Callable[..., Any]) -> Callable[..., Any]:
     def forward_op(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
-        mask, dropout_p, is_causal, scale, enable_gqa, return_lse = args
+        *options, return_lse = args
         q, k, v = (_arrived(x).transpose(1, 2) for x in (query, key, value))
         # The default backend has no log-sum-exp, so on a ring there is nothing to be slower than.
         only_us = return_lse and exact_op.__name__ == _DEFAULT_OP
-        result = layer(q, k, v, mask, dropout_p, is_causal, scale, enable_gqa, only_us, return_lse)
+        request = layer.request._replace(always=only_us, return_lse=return_lse)
+        # Each rank times its own chunk, with no collective, so the ranks cannot fall out of step.
+        result = layer.serve(layer.label, request, TORCH, q, k, v, *options)
         if result is not None:
             if return_lse:
                 return result[0].transpose(1, 2), result[1].transpose(1, 2)

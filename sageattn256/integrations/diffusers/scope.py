@@ -5,31 +5,45 @@ A TorchFunctionMode would tax every other operator, and torch.compile cannot tra
 `Tensor.unflatten` within one.
 
 A UNet is bound by the host, and between two of its layers the CPU's caches go cold, so each Python
-frame here costs a microsecond or two. A call that a layer has left to torch before passes through
-only `Forward.call` and `_stand_in`.
+frame here costs a microsecond or two. A call that is left to torch passes through only
+`Forward.call`, the stand-in and `Router.serve`.
 """
 
+import functools
 import threading
-import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
 
-from ...stats import Repeat
+from ... import slot
+from ...router import TORCH, Request, Rival, scaled_dot_product_attention
+from ...sdpa import torch_attention
+from ...stats import layer_family
 
 
 class Attend:
-    """Is called with all eight of torch's arguments by position. None leaves the call to torch."""
+    """Where one layer's calls go: `serve`, which is called as `Router.serve` is."""
 
-    def __init__(self) -> None:
-        # A call to count and leave to torch without asking, when it has no optional argument.
-        self.repeat: Repeat | None = None
+    def __init__(self, name: str, serve: Callable[..., Any], request: Request) -> None:
+        self.name = name
+        # A graph that held the layer's own name could not serve the blocks that repeat it.
+        self.family = layer_family(name)
+        self.serve = serve
+        self.request = request
+        # Of a denoiser: is given the arguments of each forward pass, before it runs.
+        self.begin: Callable[[Any, Any], None] | None = None
+        # Of a layer that should make a call: set on entering it, and cleared by the call.
+        self.expects_call = False
+        self.awaited: object = None
 
-    def __call__(self, *args: Any) -> Tensor | None:
-        return None
+    def missed(self) -> None:
+        """The layer has run without calling torch's attention."""
+        self.awaited = None
 
 
 class _State:
@@ -44,50 +58,46 @@ class _Thread(threading.local):
         self.state = _State()
 
 
-class _Trace(_State):
-    """The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
-
-    Every change is undone within the same trace, so no other code ever sees one.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.displaced: Callable[..., Tensor] | None = None
-
-
-DECLINE = Attend()
+DECLINE = Attend("", lambda *_, **__: None, Request())
 
 _thread = _Thread()
-_trace = _Trace()
-_lock = threading.Lock()
+# The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
+# Every change is undone within the same trace, so no other code ever sees one.
+_trace = _State()
 _scopes = 0  # outermost scopes that are open, over all threads
-_displaced: Callable[..., Tensor] = F.scaled_dot_product_attention
+_displaced: slot.Attention = torch_attention
 
 
 class Forward:
     """A module's `forward`, with its attention calls going to `attend` while that is set."""
 
     def __init__(self, module: nn.Module, custom: Callable[..., Any] | None) -> None:
-        self.module = module
+        # The module holds this object. A cycle would keep its weights until a garbage collection.
+        self.module: Callable[[], Any] = weakref.ref(module)
         self.custom = custom  # a `forward` that someone had set on the instance
         self.unbound = type(module).forward  # if bound, torch 2.8 compiles anew for each module
-        self.bound = types.MethodType(self.unbound, module) if custom is None else custom
         self.attend: Attend | None = None
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        attend = self.attend
-        if attend is not None and not is_dynamo_compiling():
-            state = _thread.state
-            if (outer := state.attend) is not None:  # the denoiser has put the stand-in in place
-                try:
-                    state.attend = attend
-                    return self.bound(*args, **kwargs)
-                finally:
-                    state.attend = outer
-        forward = self.custom
+        attend, forward = self.attend, self.custom
+        if attend is not None and attend.begin is not None:
+            attend.begin(args, kwargs)
         if forward is None:
-            forward, args = self.unbound, (self.module, *args)
-        return forward(*args, **kwargs) if attend is None else run(attend, forward, args, kwargs)
+            if (module := self.module()) is None:
+                raise ReferenceError("a patched module's forward was kept, but the module was not")
+            forward, args = self.unbound, (module, *args)
+        if attend is None:
+            return forward(*args, **kwargs)
+        if is_dynamo_compiling() or (outer := (state := _thread.state).attend) is None:
+            return run(attend, forward, args, kwargs)
+        try:  # as in `run`, but the denoiser has put the stand-in in place
+            state.attend, attend.awaited = attend, state
+            result = forward(*args, **kwargs)
+        finally:
+            state.attend = outer
+        if attend.awaited is state and attend.expects_call:
+            attend.missed()
+        return result
 
 
 def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -95,28 +105,33 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
     # A graph break inside a `try` makes torch.compile run this function eagerly. So the choice
     # between the two ways has to be made here, where it is then made again.
     if is_dynamo_compiling():
-        saved = _trace.attend, _trace.displaced, F.scaled_dot_product_attention
+        state, outer, displaced = _trace, _trace.attend, F.scaled_dot_product_attention
         try:
-            if saved[2] is not _stand_in:
-                _trace.displaced, F.scaled_dot_product_attention = saved[2], _stand_in
-            _trace.attend = attend
-            return function(*args, **kwargs)
+            if outer is None:
+                F.scaled_dot_product_attention = _new_stand_in(displaced, TORCH)
+            state.attend = attend
+            if attend.expects_call:
+                attend.awaited = state
+            result = function(*args, **kwargs)
         finally:
-            _trace.attend, _trace.displaced = saved[:2]
-            if saved[2] is not _stand_in:
-                F.scaled_dot_product_attention = saved[2]
-
-    state = _thread.state
-    outer = state.attend
-    if outer is None:
-        _open()
-    try:
-        state.attend = attend
-        return function(*args, **kwargs)
-    finally:
-        state.attend = outer
+            state.attend = outer
+            if outer is None:
+                F.scaled_dot_product_attention = displaced
+    else:
+        state = _thread.state
+        outer = state.attend
         if outer is None:
-            _close()
+            _open()
+        try:
+            state.attend, attend.awaited = attend, state
+            result = function(*args, **kwargs)
+        finally:
+            state.attend = outer
+            if outer is None:
+                _close()
+    if attend.expects_call and attend.awaited is state:
+        attend.missed()
+    return result
 
 
 def current() -> Attend | None:
@@ -126,55 +141,66 @@ def current() -> Attend | None:
 
 def _open() -> None:
     global _scopes, _displaced
-    with _lock:
-        if _scopes == 0 and F.scaled_dot_product_attention is not _stand_in:
-            _displaced, F.scaled_dot_product_attention = F.scaled_dot_product_attention, _stand_in
+    with slot.lock:
+        if _scopes == 0:
+            slot.mend_causal_masks()
+            _displaced = slot.get()
+            slot.put(_stand_in(_displaced))
         _scopes += 1
 
 
 def _close() -> None:
     global _scopes
-    with _lock:
+    with slot.lock:
         _scopes -= 1
-        if _scopes == 0 and F.scaled_dot_product_attention is _stand_in:
-            F.scaled_dot_product_attention = _displaced
+        if _scopes == 0 and slot.get() is _stand_in(_displaced):
+            slot.put(_displaced)
 
 
-def _stand_in(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if is_dynamo_compiling():
-        state: _State = _trace
-        attend = current()
-    else:
-        state = _thread.state
-        attend = state.attend
-        plain = attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa)
-        if plain and attend is not None and (repeat := attend.repeat) is not None:
-            try:
-                same = repeat[0] == (query.shape, key.shape, query.device)
-            except RuntimeError:  # a nested tensor has no shape
-                same = False
-            if same:
-                next(repeat[1])
-                return _displaced(query, key, value)
-    if attend is not None:
+@functools.lru_cache(8)
+def _stand_in(displaced: slot.Attention) -> slot.Attention:
+    return _new_stand_in(displaced, Rival.like_torch(_exact(displaced)))
+
+
+def _exact(displaced: slot.Attention) -> slot.Attention:
+    """Our own function in torch's place would quantize what the patch keeps exact."""
+    return torch_attention if displaced is scaled_dot_product_attention else displaced
+
+
+def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
+    """Each stand-in keeps to the function that it displaced.
+
+    So a wrapper that other code puts around it during a step is never called by it.
+    """
+    exact = _exact(displaced)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Tensor:
+        if is_dynamo_compiling():
+            state, attend = _trace, current()
+        else:
+            state = _thread.state
+            attend = state.attend
+        overridden = has_torch_function((*args, *kwargs.values()))
+        function = displaced if attend is None else exact
         outer = state.attend
         try:
-            state.attend = DECLINE  # the handler may call torch's attention itself
-            out = attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+            if attend is not None and attend is not DECLINE:
+                state.attend = DECLINE  # the handler, or a wrapper, may call torch's attention
+                if attend.expects_call:
+                    attend.awaited = None
+                name = attend.family if state is _trace else attend.name
+                if overridden:
+                    out = slot.unobserved(
+                        attend.serve, (name, attend.request, rival, *args), kwargs
+                    )
+                else:
+                    out = attend.serve(name, attend.request, rival, *args, **kwargs)
+                if out is not None:
+                    return out
+            if overridden:
+                return slot.call_overridden(function, args, kwargs)
+            return function(*args, **kwargs)
         finally:
             state.attend = outer
-        if out is not None:
-            return out
-    exact = _displaced if _trace.displaced is None else _trace.displaced
-    return exact(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+
+    return stand_in

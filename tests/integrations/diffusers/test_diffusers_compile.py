@@ -112,8 +112,7 @@ def test_a_compiled_call_left_to_torch_counts_once(compiler):
     assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: 1})
 
 
-def test_eager_repeats_neither_enter_a_graph_nor_compile_it_anew(compiler, monkeypatch):
-    monkeypatch.setattr(router, "_find_target", lambda *_: (((9, 0), "hopper"), "", None))
+def test_eager_repeats_neither_enter_a_graph_nor_compile_it_anew(compiler, fake_gpu):
     model, x = torch.nn.Sequential(Block()), torch.randn(1, 2, 20, 32)
     exact = model(x)
     with patch_diffusers(model) as patch:
@@ -168,7 +167,10 @@ def test_a_compiled_model_does_not_disturb_a_thread_that_starts_while_it_runs(co
         out = torch.compile(model, fullgraph=True, backend=backend)(x)
         graph_done.set()
         assert torch.equal(futures[0].result(), out)
-    assert torch.nn.functional.scaled_dot_product_attention is router._torch_attention
+    assert (
+        torch.nn.functional.scaled_dot_product_attention
+        is torch._C._nn.scaled_dot_product_attention
+    )
 
 
 def test_counting_survives_inductor():
@@ -183,9 +185,7 @@ def test_counting_survives_inductor():
     assert patch.stats.quantized == 4
 
 
-def test_the_public_function_chooses_by_a_dynamic_length(compiler, monkeypatch):
-    monkeypatch.setattr(router, "_find_target", lambda *_: ((9, 0), "reference", None))
-    monkeypatch.setattr(router, "faster_than_torch", lambda _, b, h, q, keys, *more: keys >= 40)
+def test_the_public_function_chooses_by_a_dynamic_length(compiler, fake_gpu):
     compiled = torch.compile(
         scaled_dot_product_attention, fullgraph=True, dynamic=True, backend=compiler
     )

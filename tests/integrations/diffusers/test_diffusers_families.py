@@ -127,8 +127,3 @@ def test_the_benchmarks_torch_side_runs_without_the_patch():
     family = replace(TINY["Flux"], inputs=inputs)
     models.measure(torch.device("cpu"), [models.Step("Flux", family, 4, 8, 2)])
     assert seen == [False, True, True, False, False, True]
-
-
-def test_the_benchmark_refuses_full_size_models_on_a_cpu():
-    with pytest.raises(ValueError, match="need a GPU"):
-        models.measure(torch.device("cpu"))

@@ -5,6 +5,7 @@ import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,12 +14,13 @@ from tiny_models import Block, step, tiny
 
 from sageattn256 import UnsupportedError, patch_diffusers, router, sageattn
 from sageattn256.integrations.diffusers.hooks import denoisers, intercept
-from sageattn256.integrations.diffusers.layer import CHOSEN_EXACT, NOT_TUNED
-from sageattn256.profile import Profile, ProfileError
+from sageattn256.profile import CHOSEN_EXACT, NOT_TUNED, Profile, ProfileError
 from sageattn256.recipe import Precision
+from sageattn256.router import call
 
 TORCHS = F.scaled_dot_product_attention
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
+LONG = X.repeat(1, 1, 2, 1)
 
 
 def exact():
@@ -186,73 +188,53 @@ class TestRepeatedCalls:
     @pytest.mark.parametrize(
         ("query", "key", "options"),
         [
-            (X.repeat(1, 1, 2, 1), X, {}),
-            (X, X.repeat(1, 1, 2, 1), {}),
-            (X, X, {"is_causal": True}),
-            (X, X, {"attn_mask": X[0, 0, :, :20]}),
+            (LONG.repeat(1, 1, 2, 1), LONG, {}),
+            (LONG, LONG.repeat(1, 1, 2, 1), {}),
+            (LONG.half(), LONG.half(), {}),
+            (LONG, LONG, {"is_causal": True}),
+            (LONG, LONG, {"attn_mask": torch.zeros(40, 40)}),
         ],
     )
-    def test_a_call_unlike_the_last_is_judged_afresh(self, monkeypatch, query, key, options):
-        asked = []
-
-        def faster(*call):
-            asked.append(call)
-            return call != asked[0]
-
-        monkeypatch.setattr(router, "_find_target", lambda *_: ((9, 0), "reference", None))
-        monkeypatch.setattr(router, "faster_than_torch", faster)
-        model = self.Attention()
+    def test_a_call_unlike_the_last_is_judged_afresh(self, fake_gpu, query, key, options):
+        model, fake_gpu.speedup = self.Attention(), 0.5
         with patch_diffusers(model) as patch:
             for _ in range(3):
-                assert torch.equal(model(X, X, X), TORCHS(X, X, X))
+                assert torch.equal(model(LONG, LONG, LONG), TORCHS(LONG, LONG, LONG))
+            fake_gpu.speedup = 2
             model(query, key, key, **options)
-            model(X, X, X)
+            model(LONG, LONG, LONG)
         assert (patch.stats.quantized, patch.stats.exact) == (1, {router.SLOWER: 4})
-        assert len(asked) == 2
+        assert len(fake_gpu.timed) == 2
 
     def test_so_is_one_on_another_device(self, monkeypatch):
-        monkeypatch.setattr(router, "_find_target", lambda at, _: (None, "", reasons[at.type]))
+        monkeypatch.setattr(call, "_target", lambda at, _: call.Target(obstacle=reasons[at.type]))
         reasons, model = {"cpu": None, "meta": "no kernels"}, self.Attention()
         with patch_diffusers(model) as patch:
             for x in (X, X, X.to("meta")):
                 model(x, x, x)
         assert patch.stats.exact == {router.NO_GPU: 2, "no kernels": 1}
 
-    @pytest.fixture
-    def small(self, monkeypatch):
-        """Calls are judged as on a GPU, where torch is faster at these sizes."""
-        monkeypatch.setattr(router, "_find_target", lambda *_: (((9, 0), "hopper"), "", None))
-
     @pytest.mark.parametrize(
         "options", [{"scale": 0.5}, {"dropout_p": 1.0}, {"is_causal": True}, {"enable_gqa": True}]
     )
-    def test_torch_gets_the_optional_arguments_of_a_repeat(self, small, options):
+    def test_torch_gets_the_optional_arguments_of_a_repeat(self, fake_gpu, options):
         model, query = self.Attention(), X.repeat(1, 2, 1, 1) if "enable_gqa" in options else X
         with patch_diffusers(model) as patch:
             model(query, X, X, enable_gqa=query is not X)
             assert torch.equal(model(query, X, X, **options), TORCHS(query, X, X, **options))
         assert patch.stats.exact == {router.SLOWER: 2}
 
-    @pytest.mark.parametrize("options", [{"is_causal": True}, {"attn_mask": X[0, 0, :, :20]}])
-    def test_a_call_that_its_mask_made_slower_decides_nothing(self, small, monkeypatch, options):
-        monkeypatch.setattr(router, "faster_than_torch", lambda *call: not any(call[-2:]))
-        model = self.Attention()
-        with patch_diffusers(model) as patch:
-            model(X, X, X, **options)
-            model(X, X, X)
-        assert (patch.stats.quantized, patch.stats.exact) == (1, {router.SLOWER: 1})
-
     @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
-    def test_a_nested_tensor_is_no_repeat(self, small, monkeypatch, layout):
+    def test_a_nested_tensor_is_no_repeat(self, fake_gpu, monkeypatch, layout):
         monkeypatch.setattr(F, "scaled_dot_product_attention", lambda query, *_, **__: query)
         rows = [X[0].transpose(0, 1), X[0].transpose(0, 1)[:9]]
         model, nested = self.Attention(), torch.nested.nested_tensor(rows, layout=layout)
         with patch_diffusers(model) as patch:
             for x in (X, nested.transpose(1, 2)):
                 assert model(x, x, x) is x
-        assert patch.stats.exact == {router.SLOWER: 1, "nested or 1-D tensors": 1}
+        assert (patch.stats.quantized, sum(patch.stats.exact.values())) == (0, 2)
 
-    def test_each_layer_counts_the_calls_it_made_and_asks_only_once(self, small, monkeypatch):
+    def test_each_layer_counts_the_calls_it_made_and_asks_only_once(self, fake_gpu, monkeypatch):
         class Model(torch.nn.ModuleList):
             def forward(self, layers):
                 for index in layers:
@@ -261,14 +243,14 @@ class TestRepeatedCalls:
                         self[index]()
                 F.scaled_dot_product_attention(X, X, X)
 
-        asked = []
-        monkeypatch.setattr(router, "faster_than_torch", lambda *call: asked.append(call))
+        asked = mock.Mock(wraps=call._target)
+        monkeypatch.setattr(call, "_target", asked)
         model = Model([self.Attention(), self.Attention()])
         with patch_diffusers(model) as patch:
             for layers in ([0, 1], [1], [1, 1, 0], [], [1]):
                 model(layers)
-        counts = {key[0]: calls for key, calls in patch.stats._snapshot()}
-        assert (counts, len(asked)) == ({"model.0": 2, "model.1": 5, "model": 5}, 3)
+        counts = {row.layer: row.calls for row in patch.stats.rows()}
+        assert (counts, asked.call_count) == ({"model.0": 2, "model.1": 5, "model": 5}, 1)
 
     def test_none_is_lost_between_threads(self):
         model = self.Attention()

@@ -18,14 +18,6 @@ def qkv(q=(2, 4, 33, 32), k=None, dtype=torch.float32):
     return [torch.randn(shape).to(dtype) for shape in (q, k, k)]
 
 
-@pytest.fixture
-def on_a_gpu(monkeypatch):
-    """The public function as it decides on a GPU where quantizing pays from 40 keys on."""
-    monkeypatch.setattr(router, "_default", router._LogOnly())
-    monkeypatch.setattr(router, "_find_target", lambda *_: ((9, 0), "reference", None))
-    monkeypatch.setattr(router, "faster_than_torch", lambda _, b, h, q, keys, *more: keys >= 40)
-
-
 @pytest.mark.parametrize(
     ("q", "k", "mask", "options"),
     [
@@ -42,7 +34,7 @@ def on_a_gpu(monkeypatch):
         ((2, 3, 4, 33, 32), (2, 1, 2, 47, 32), (2, 1, 1, 1, 47), {"enable_gqa": True}),
     ],
 )
-def test_quantized_calls_mean_what_they_mean_in_torch(q, k, mask, options, on_a_gpu):
+def test_quantized_calls_mean_what_they_mean_in_torch(q, k, mask, options, fake_gpu):
     q, k, v = qkv(q, k)
     mask = mask and torch.rand(mask) > 0.3
     out = scaled_dot_product_attention(q, k, v, mask, **options)
@@ -65,7 +57,7 @@ def test_quantized_calls_mean_what_they_mean_in_torch(q, k, mask, options, on_a_
     ],
 )
 def test_what_only_torch_can_do_goes_to_torch_or_raises_if_strict(
-    tensors, options, reason, on_a_gpu
+    tensors, options, reason, fake_gpu
 ):
     tensors = tensors()
     outs = []
@@ -98,7 +90,7 @@ def test_what_only_torch_can_do_goes_to_torch_or_raises_if_strict(
         (lambda: qkv((33, 32)), {"attn_mask": torch.ones(33, 47) > 0, "is_causal": True}),
     ],
 )
-def test_what_torch_refuses_gets_torchs_error(tensors, options, on_a_gpu):
+def test_what_torch_refuses_gets_torchs_error(tensors, options, fake_gpu):
     with pytest.raises(RuntimeError) as expected:
         F.scaled_dot_product_attention(*tensors(), **options)
     with pytest.raises(RuntimeError, match=re.escape(str(expected.value)[:40])):
@@ -112,7 +104,7 @@ def test_tensors_that_want_gradients_are_quantized_while_autograd_is_off():
             assert torch.equal(Router(always=True).attend(q, k, v), sageattn(q, k, v))
 
 
-def test_forward_mode_derivatives_and_vmap_go_to_torch(on_a_gpu):
+def test_forward_mode_derivatives_and_vmap_go_to_torch(fake_gpu):
     q, k, v = qkv((3, 33, 32))
     with forward_ad.dual_level():
         out = scaled_dot_product_attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
@@ -122,13 +114,13 @@ def test_forward_mode_derivatives_and_vmap_go_to_torch(on_a_gpu):
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-def test_nested_tensors_go_to_torch(on_a_gpu):
+def test_nested_tensors_go_to_torch(fake_gpu):
     x = torch.nested.nested_tensor([torch.randn(2, 50, 32), torch.randn(2, 60, 32)])
     ours, torchs = scaled_dot_product_attention(x, x, x), F.scaled_dot_product_attention(x, x, x)
     assert torch.equal(ours[1], torchs[1])
 
 
-def test_autocast_casts_every_tensor_as_in_torch(on_a_gpu):
+def test_autocast_casts_every_tensor_as_in_torch(fake_gpu):
     q, k, v = qkv()
     k, bias = k.half(), torch.randn(33, 47)
     with torch.autocast("cpu", torch.bfloat16):
@@ -138,7 +130,7 @@ def test_autocast_casts_every_tensor_as_in_torch(on_a_gpu):
     assert torch.equal(out, sageattn(q, k, v, attn_mask=bias))
 
 
-def test_a_size_that_torch_runs_faster_is_no_error_even_if_strict(on_a_gpu):
+def test_a_size_that_torch_runs_faster_is_no_error_even_if_strict(fake_gpu):
     strict, short = Router(strict=True), qkv(k=(2, 4, 39, 32))
     assert strict.attend(*short) is None
     assert strict.attend(*qkv()) is not None
@@ -154,7 +146,7 @@ def test_a_device_without_the_backend_is_a_reason():
         Router(backend="hopper", strict=True).attend(*qkv())
 
 
-def test_each_reason_is_logged_once(on_a_gpu, caplog):
+def test_each_reason_is_logged_once(fake_gpu, caplog):
     with caplog.at_level(logging.INFO, "sageattn256"):
         for keys in (8, 9, 10):
             scaled_dot_product_attention(*qkv(k=(2, 4, keys, 32)))

@@ -1,0 +1,50 @@
+"""`scaled_dot_product_attention`: the router behind torch's signature."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import has_torch_function_variadic
+
+from .. import slot
+from ..sdpa import torch_attention
+from ..stats import Stats
+from .call import Request
+from .measure import TORCH
+from .router import Router
+
+_router = Router(stats=Stats(in_graphs=False))  # nobody reads its counts
+_ANY = Request()
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """torch's function of this name: quantized where that is supported and faster, else its own.
+
+    Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
+    """
+    if has_torch_function_variadic(query, key, value, attn_mask):
+        keywords = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+        return _overridden(query, key, value, **keywords, scale=scale, enable_gqa=enable_gqa)
+    out = _router.serve(
+        "", _ANY, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+    if out is not None:
+        return out
+    if scale is None and not enable_gqa:  # torch takes a while to parse keywords
+        return torch_attention(query, key, value, attn_mask, dropout_p, is_causal)
+    return torch_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _overridden(*args: Any, **kwargs: Any) -> Tensor:
+    out = slot.unobserved(_router.serve, ("", _ANY, TORCH, *args), kwargs)
+    return slot.call_overridden(torch_attention, args, kwargs) if out is None else out

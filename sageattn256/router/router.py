@@ -1,0 +1,286 @@
+"""`Router`: remembers the decision for each kind of call, carries it out, and counts it."""
+
+import logging
+from collections.abc import Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch._C import _get_cudnn_sdp_enabled, _get_flash_sdp_enabled, _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
+
+from .. import sdpa
+from ..errors import SelfCheckError, UnsupportedError
+from ..recipe import Precision, check_options
+from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
+from . import measure, traced
+from .call import Options, Request, Target, describe, find_target
+from .decision import Route, decide
+from .measure import TORCH, Rival
+from .run import quantized, report_broken
+
+MEMO_SIZE = 1024
+NO_SHAPE = "nested or 1-D tensors"
+
+_OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
+
+
+class _Entry(NamedTuple):
+    tallies: Tallies
+    options: Options | None  # None leaves the call
+
+
+class Router:
+    """Runs a call quantized where that is supported and faster, and counts what it decided."""
+
+    def __init__(
+        self,
+        *,
+        always: bool = False,
+        strict: bool = False,
+        stats: Stats | None = None,
+        **sageattn_options: str | None,
+    ) -> None:
+        for name, flag in (("always", always), ("strict", strict)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
+        for name in sageattn_options:
+            if name not in _OPTIONS:
+                raise TypeError(f"unknown option {name!r}; the options are {', '.join(_OPTIONS)}")
+        check_options(**sageattn_options)
+        self._always = always
+        self._strict = strict
+        self._stats = Stats() if stats is None else stats
+        self._options: Any = tuple(sageattn_options.get(name) for name in _OPTIONS)
+        self._memo: dict[Hashable, _Entry] = {}
+
+    @property
+    def stats(self) -> Stats:
+        return self._stats
+
+    @stats.setter
+    def stats(self, stats: Stats) -> None:
+        if stats is not self._stats:
+            self._stats, self._memo = stats, {}  # its entries count into the old one
+
+    def refuse_precision_options(self) -> None:
+        """For a caller with a profile, beside which those options would be ignored."""
+        for name, choice in zip(_OPTIONS, self._options, strict=True):
+            if name != "backend" and choice is not None:
+                raise ValueError(
+                    f"a profile sets every layer's precision, so {name}={choice!r} would do"
+                    " nothing; pass one or the other"
+                )
+
+    def attend(
+        self,
+        *arguments: Any,
+        layer: str = "",
+        precision: Precision | None = None,
+        keep_exact: str | None = None,
+        always: bool = False,
+        return_lse: bool = False,
+        rival: Rival = TORCH,
+        **keywords: Any,
+    ) -> Any:
+        """`serve`, with torch's arguments first and the fields of a `Request` by name."""
+        request = Request(precision, keep_exact, always, return_lse)
+        return self.serve(layer, request, rival, *arguments, **keywords)
+
+    def serve(
+        self,
+        layer: str,
+        request: Request,
+        rival: Rival,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """What `sageattn` returns for this call, or None when the caller must run its own."""
+        if is_dynamo_compiling():
+            tensors = query, key, value, attn_mask
+            return self._trace(layer, request, tensors, dropout_p, is_causal, scale, enable_gqa)
+
+        # Most calls that are left are small and bound by the host. Leaving a call is never wrong,
+        # so they are found by their outline: only what bears on the speed.
+        try:
+            outline = (
+                query.shape,
+                key.shape,
+                query.dtype,
+                query.device,
+                attn_mask is None or (attn_mask.shape, attn_mask.dtype),
+                is_causal,
+                request,
+                rival.name,
+                _get_flash_sdp_enabled(),
+                _get_cudnn_sdp_enabled(),
+                autocast := _is_any_autocast_enabled(),
+            )
+            entry = self._memo.get(outline)
+        except (RuntimeError, TypeError):  # no sizes, or symbolic ones
+            return self._leave_shapeless(layer, request)
+        if entry is not None:
+            next(entry.tallies[layer])
+            return None
+
+        # Quantizing must be right, so everything else that `describe` reads is part of its key.
+        tensors = query, key, value, attn_mask
+        obstacle = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal)
+        details = obstacle or (
+            value.shape,
+            key.dtype,
+            value.dtype,
+            key.device,
+            value.device,
+            attn_mask is None or attn_mask.device,
+            enable_gqa,
+            autocast and sdpa.autocast_dtype(query.device),
+        )
+        entry = self._memo.get((outline, details))
+        if entry is None:
+            if _shapeless(query, key):
+                return self._leave_shapeless(layer, request)
+            route, target = self._decide(request, rival, tensors, is_causal, enable_gqa, obstacle)
+            entry = self._entry(route, target, layer, request, query.shape, key.shape[-2])
+            by_outline = entry.options is None and not route.refused and not self._strict
+            if not (route.guessed and measure.is_capturing(query.device)):  # it can be timed later
+                self._remember(outline if by_outline else (outline, details), entry)
+
+        result = None
+        if entry.options is not None:
+            cast = sdpa.autocast(*tensors) if autocast else tensors
+            try:
+                result = quantized(cast, is_causal, scale, request, entry.options)
+            except (UnsupportedError, SelfCheckError) as error:
+                route = self._failed(error)
+                entry = self._entry(route, Target(), layer, request, query.shape, key.shape[-2])
+                self._remember((outline, details), entry)
+        next(entry.tallies[layer])
+        return result
+
+    def _decide(
+        self,
+        request: Request,
+        rival: Rival,
+        tensors: sdpa.Tensors,
+        causal: bool,
+        enable_gqa: bool,
+        obstacle: str | None,
+    ) -> tuple[Route, Target]:
+        if request.keep_exact is not None:
+            return Route(request.keep_exact), Target()
+        if obstacle is None:
+            tensors = sdpa.autocast(*tensors)
+        call, options = describe(tensors, causal, enable_gqa, obstacle), self._options_for(request)
+        target = find_target(call.device, options)
+        if self._always:
+            request = request._replace(always=True)
+        route = decide(call, request, target, self._strict)
+        if is_dynamo_compiling():
+            return traced.settle(route, call, request, target, options), target
+        if route.guessed:
+            try:
+                as_4d = partial(sdpa.as_4d, *tensors)
+                timing = measure.find_timing(call, target, options, rival, as_4d)
+            except SelfCheckError as error:
+                return self._failed(error), target
+            route = decide(call, request, target, self._strict, timing)
+        return route, target
+
+    def _options_for(self, request: Request) -> Options:
+        chosen = request.precision
+        if chosen is None:
+            return self._options
+        return self._options[0], chosen.qk, chosen.pv, chosen.accum
+
+    def _entry(
+        self,
+        route: Route,
+        target: Target,
+        layer: str,
+        request: Request,
+        shape: tuple[int, ...],
+        keys: int,
+    ) -> _Entry:
+        how, detail = self._announce(route, target, layer, request, shape, keys)
+        outcome = Outcome(tuple(shape), keys, how, detail, route.speedup, route.saved_ms)
+        options = self._options_for(request) if how == QUANTIZED else None
+        return _Entry(self._stats.tallies(outcome), options)
+
+    def _announce(
+        self,
+        route: Route,
+        target: Target,
+        layer: str,
+        request: Request,
+        shape: tuple[int, ...],
+        keys: int,
+    ) -> tuple[str, str]:
+        """The route in the report's words. A reason to leave the call is logged, or raised."""
+        if route.reason is None:
+            return QUANTIZED, f"{target.backend} {target.precision}"
+        if route.refused and self._strict:
+            where = f" in {layer}" if layer else ""
+            raise UnsupportedError(
+                f"strict=True, and a call{where} cannot run quantized: {route.reason};"
+                f" got a query of shape {tuple(shape)} and {keys} keys",
+                route.reason,
+            )
+        reason = route.reason.replace("torch is faster", f"{self._stats.host} is faster")
+        self._stats.log_once(reason, logging.WARNING if route.refused else logging.INFO)
+        return LEFT if request.keep_exact is None else KEPT, reason
+
+    def _remember(self, key: Hashable, entry: _Entry) -> None:
+        if len(self._memo) >= MEMO_SIZE:
+            self._memo.clear()
+        self._memo[key] = entry
+
+    def _failed(self, error: UnsupportedError | SelfCheckError) -> Route:
+        if isinstance(error, UnsupportedError):
+            return Route(error.reason, refused=True)
+        if self._strict:
+            raise error
+        return report_broken(error)
+
+    def _leave_shapeless(self, layer: str, request: Request) -> Any:
+        route = Route(request.keep_exact or NO_SHAPE, refused=request.keep_exact is None)
+        self._stats.count(layer, *self._announce(route, Target(), layer, request, (), 0))
+
+    def _trace(
+        self,
+        layer: str,
+        request: Request,
+        tensors: sdpa.Tensors,
+        dropout_p: float,
+        causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Any:
+        """`serve` under torch.compile, where the graph and its guards are the memo."""
+        query, key, _, _ = tensors
+        if _shapeless(query, key):
+            return self._leave_shapeless(layer, request)
+        obstacle = sdpa.only_torch_can(*tensors, dropout_p, causal)
+        route, target = self._decide(request, TORCH, tensors, causal, enable_gqa, obstacle)
+        shape, keys = query.shape, key.shape[-2]
+        how, detail = self._announce(route, target, layer, request, shape, keys)
+        if how != QUANTIZED:
+            self._stats.count(layer, how, detail)
+            return None
+        options = self._options_for(request)
+        result = quantized(sdpa.autocast(*tensors), causal, scale, request, options)
+        out = result[0] if request.return_lse else result
+        self._stats.count_in_graph(
+            out, layer, Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
+        )
+        return result
+
+
+def _shapeless(query: Tensor, key: Tensor) -> bool:
+    return query.is_nested or key.is_nested or query.ndim < 2 or key.ndim < 2

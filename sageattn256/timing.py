@@ -1,0 +1,67 @@
+"""Timing several calls fairly against each other."""
+
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Call = Callable[[], object]
+
+# One timed run repeats a call back to back for about this long, so that the gap before its first
+# launch is a small share of it.
+RUN_MS = 10.0
+SHORTEST_MS = 0.05  # calls shorter than this are repeated no more often for it
+
+
+def interleaved(
+    calls: Mapping[str, Call], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
+) -> dict[str, float]:
+    """Median milliseconds a call, for each of `calls`, after a warm-up.
+
+    A GPU at its power limit lowers its clock for some time after a hungry call. So every round
+    times every call, in a new order, and no call always follows the same one.
+    Calls are eager, so one that the host cannot issue fast enough shows its host time.
+    """
+    device = torch.device(device)
+    repeats = {name: _warm_up(call, device, run_ms) for name, call in calls.items()}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(calls), len(calls)):
+            samples[name].append(mean_ms(calls[name], repeats[name], device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _warm_up(call: Call, device: torch.device, run_ms: float) -> int:
+    """Get compilation out of the way, and return how many calls fill a run."""
+    call()
+    synchronize(device)
+    return math.ceil(run_ms / max(mean_ms(call, 1, device), SHORTEST_MS))
+
+
+def mean_ms(call: Call, repeats: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        return wall_ms(call, repeats)
+    stream = torch.cuda.current_stream(device)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(stream)
+    for _ in range(repeats):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / repeats
+
+
+def wall_ms(call: Call, repeats: int) -> float:
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return 1e3 * (time.perf_counter() - start) / repeats

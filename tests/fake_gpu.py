@@ -1,0 +1,41 @@
+"""Has the router treat the CPU as a GPU, with the reference backend as its kernel."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from sageattn256.router import Router, call, function, measure, store, tables
+from sageattn256.router.decision import Timing
+
+FEWEST_KEYS = 40  # a call with fewer is too small to be timed
+
+
+@dataclass
+class FakeGpu:
+    speedup: float = 2.0  # what a timing finds
+    table_expects_gain: bool = True
+    timed: list = field(default_factory=list)  # the tensors of each timing
+
+    def time(self, tensors, *_):
+        self.timed.append(tensors)
+        return Timing(self.speedup, 1.0)
+
+    def new_process(self):
+        store._kept.clear()
+        function._router = Router(stats=function.Stats(in_graphs=False))
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch, tmp_path):
+    fake = FakeGpu()
+    target = call.Target("reference", "int8/int8/fp32", capability=(9, 0))
+    monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv(measure.SETTING, raising=False)
+    monkeypatch.setattr(call, "_target", lambda *_: target)
+    monkeypatch.setattr(tables, "WORTH_TIMING", tables.Least(1, FEWEST_KEYS))
+    monkeypatch.setattr(tables, "expects_gain", lambda *_: fake.table_expects_gain)
+    monkeypatch.setattr(measure, "_time", fake.time)
+    monkeypatch.setattr(store, "_kept", {})
+    monkeypatch.setattr(function, "_router", None)
+    fake.new_process()
+    return fake
