@@ -37,13 +37,14 @@ def draw(results: Results, path: Path) -> None:
 def _height(suite: str, rows: list[Row]) -> float:
     if suite == "grid":
         return 0.6 + 2.4 * len({row["shape"][1] for row in rows})
-    return 1.3 + sum(0.12 + 0.16 * len(row["results"]) for row in rows)
+    return 1.3 + len(rows) * (0.12 + 0.16 * len(_colors(rows)))
 
 
 def _colors(rows: list[Row]) -> Colors:
     palette = matplotlib.colormaps["tab20"]
     # The palette alternates strong and pale shades: use up the strong ones first.
-    return {name: palette(2 * i % 20 + i // 10 % 2) for i, name in enumerate(rows[0]["results"])}
+    names = dict.fromkeys(name for row in rows for name in row["results"])
+    return {name: palette(2 * i % 20 + i // 10 % 2) for i, name in enumerate(names)}
 
 
 def _bars(panel: SubFigure, rows: list[Row]) -> None:
@@ -51,7 +52,7 @@ def _bars(panel: SubFigure, rows: list[Row]) -> None:
     colors = _colors(rows)
     thickness = 0.85 / len(colors)
     for index, (name, color) in enumerate(colors.items()):
-        ratios = [row["results"][name].get("ratio") for row in rows]
+        ratios = [row["results"].get(name, {}).get("ratio") for row in rows]
         places = [case + (index - (len(colors) - 1) / 2) * thickness for case in range(len(rows))]
         widths = [ratio or 0 for ratio in ratios]
         bars = axes.barh(places, widths, thickness, color=color, label=name)

@@ -53,10 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # Several GPUs may share a target's variants.
+    every = dict.fromkeys(variant for target in _targets(args.arch) for variant in variants(target))
     chosen = [
         variant
-        for target in _targets(args.arch)
-        for variant in variants(target)
+        for variant in every
         if args.match in str(variant) and (variant.default or not args.default_only)
     ]
     if not chosen:

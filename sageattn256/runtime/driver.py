@@ -19,6 +19,7 @@ _OLDEST_DRIVER = {12: 528 if sys.platform == "win32" else 525, 13: 580}  # by CU
 # From cuda.h.
 _FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_STREAM_CAPTURE_MODE_RELAXED = 2
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -75,6 +76,11 @@ def check_setup() -> None:
         f"{compiler[0]}.{compiler[1]}; get {f'release {release} or ' if release else ''}a later "
         f"one from {_DOWNLOADS}"
     )
+
+
+def ignore_graph_captures() -> None:
+    """Let this thread allocate and wait while another thread captures a CUDA graph."""
+    _check(_api().cuThreadExchangeStreamCaptureMode(byref(c_int(_STREAM_CAPTURE_MODE_RELAXED))))
 
 
 @cache

@@ -5,6 +5,7 @@ package for it, or for its bindings, could make pip replace torch, which pins bo
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -16,19 +17,19 @@ from .. import cures
 from ..errors import SetupError
 
 if sys.platform == "win32":
-    _LIBRARY, _BUILTINS = "nvrtc64_{}0_0.dll", "nvrtc-builtins64_{}*.dll"
+    _LIBRARY, _BUILTINS = "nvrtc64_{}0_0.dll", "nvrtc-builtins64_*.dll"
 else:
-    _LIBRARY, _BUILTINS = "libnvrtc.so.{}", "libnvrtc-builtins.so.{}.*"
+    _LIBRARY, _BUILTINS = "libnvrtc.so.{}", "libnvrtc-builtins.so.*"
 
 
 @cache
 def load() -> ctypes.CDLL:
     causes = []
-    for path, major in _candidates():
+    for path in _candidates():
         try:
             library = ctypes.CDLL(str(path))
             # NVRTC opens this one by its bare name, which finds it only if it is loaded already.
-            for builtins in path.parent.glob(_BUILTINS.format(major)) if path.is_absolute() else ():
+            for builtins in path.parent.glob(_BUILTINS) if path.is_absolute() else ():
                 ctypes.CDLL(str(builtins))
             return library
         except OSError as problem:
@@ -42,14 +43,16 @@ def _majors() -> list[str]:
     return [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]
 
 
-def _candidates() -> Iterator[tuple[Path, str]]:
-    """Libraries to try, each with its major version."""
+def _candidates() -> Iterator[Path]:
+    if chosen := os.environ.get("SAGEATTN256_NVRTC"):
+        if not os.path.isfile(chosen):
+            raise SetupError(f"SAGEATTN256_NVRTC must name NVRTC's library file, got {chosen!r}")
+        yield Path(chosen).absolute()
+        return
+    names = [_LIBRARY.format(major) for major in _majors()]
     for folder in _folders():
-        for major in _majors():
-            if (path := folder / _LIBRARY.format(major)).is_file():
-                yield path.absolute(), major
-    for major in _majors():  # wherever the system finds it: conda's and NVIDIA's containers
-        yield Path(_LIBRARY.format(major)), major
+        yield from (folder.absolute() / name for name in names if (folder / name).is_file())
+    yield from map(Path, names)  # wherever the system finds them: conda, and NVIDIA's containers
 
 
 def _folders() -> Iterator[Path]:

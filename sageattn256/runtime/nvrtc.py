@@ -16,7 +16,7 @@ from . import libnvrtc
 OLDEST = (12, 6)
 # The first releases with what OLDEST lacks.
 FP16_SUMS_OF_FP8 = (12, 8)  # on mma.sync; wgmma has always had them
-_FIRST_WITH_TARGET = {"sm_120": (12, 8), "sm_121": (12, 9)}
+_FIRST_WITH_TARGET = {"sm_120": (12, 8)}
 
 
 class CompileError(RuntimeError):

@@ -66,8 +66,17 @@ def test_torchs_own_nvrtc_comes_first_and_no_other_major_version(
     monkeypatch.setattr("torch.__file__", str(tmp_path / "torch/__init__.py"))
     monkeypatch.setattr("torch.version.cuda", cuda)
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    found = [path.parent for path, _ in libnvrtc._candidates() if path.is_absolute()]
+    found = [path.parent for path in libnvrtc._candidates() if path.is_absolute()]
     assert found == [tmp_path / folder for folder in folders]
+
+
+def test_a_chosen_nvrtc_is_used_or_refused_but_never_replaced(tmp_path, monkeypatch):
+    chosen = tmp_path / "my-nvrtc"
+    monkeypatch.setenv("SAGEATTN256_NVRTC", str(chosen))
+    assert f"library file, got {str(chosen)!r}" in complaint(libnvrtc.load.__wrapped__)
+    chosen.write_text("not a library")
+    assert list(libnvrtc._candidates()) == [chosen]
+    assert "does not load" in complaint(libnvrtc.load.__wrapped__)
 
 
 def test_old_nvrtc_names_both_versions(install):
@@ -76,10 +85,9 @@ def test_old_nvrtc_names_both_versions(install):
     assert "needs NVRTC 12.6, and this is 12.4" in message and cures.pip("install") in message
 
 
-@pytest.mark.parametrize(("compiler", "target"), [((12, 6), "sm_120"), ((12, 8), "sm_121")])
-def test_a_gpu_that_nvrtc_predates_is_a_setup_error(install, compiler, target):
-    install(compiler, cuda=(13, 0))
-    assert complaint(lambda: nvrtc.build("any.cu", target, [])).startswith(f"{target} needs NVRTC")
+def test_a_gpu_that_nvrtc_predates_is_a_setup_error(install):
+    install(compiler=(12, 6), cuda=(13, 0))
+    assert "sm_120 needs NVRTC 12.8" in complaint(lambda: nvrtc.build("any.cu", "sm_120", []))
 
 
 def test_a_missing_driver_says_where_to_get_one(monkeypatch):
