@@ -42,4 +42,4 @@ constexpr float kQkSpreadFloor = QK_SPREAD_FLOOR, kVSpreadFloor = V_SPREAD_FLOOR
 constexpr float kSpreadNoiseLog2 = SPREAD_NOISE_LOG2;
 constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER_MIN;
 constexpr float kQkScaleFloor = QK_SCALE_FLOOR, kVScaleFloor = V_SCALE_FLOOR;
-constexpr float kMaskedBias = MASKED_BIAS;
+constexpr float kMaskedBias = SKIPPED_BIAS;

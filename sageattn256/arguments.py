@@ -1,6 +1,7 @@
 """Checks of a call's tensors, and their description for a backend."""
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from .errors import UnsupportedError
 from .problem import Operand, Problem
 from .recipe import HEAD_DIMS
+from .sparse_arguments import Sparse
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = HEAD_DIMS[-1]
@@ -79,12 +81,14 @@ def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
         raise UnsupportedError(f"not supported: {reason}; {shown()}", reason)
 
 
-def check_mask_shape(mask: Tensor, scores: tuple[int, ...]) -> None:
+def check_mask_shape(
+    mask: Tensor, scores: tuple[int, ...], name: str = "attn_mask", axes: str = "queries, keys"
+) -> None:
     sizes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.dim() > 4 or any(size != 1 and size != full for size, full in sizes):
         raise ValueError(
-            f"attn_mask of shape {tuple(mask.shape)} does not broadcast to "
-            f"(batch, heads, queries, keys) = {scores}"
+            f"{name} of shape {tuple(mask.shape)} does not broadcast to "
+            f"(batch, heads, {axes}) = {scores}"
         )
 
 
@@ -98,6 +102,12 @@ def check_starts(name: str, starts: list[int], tokens: int, longest: int) -> Non
         )
     if max(lengths, default=0) > longest:
         raise ValueError(f"max_seqlen_{name} is {longest}, but a sequence has {max(lengths)}")
+
+
+def starts_are_bad(starts: Tensor, tokens: int, longest: int) -> Tensor:
+    """Whether `check_starts` would raise, without waiting for the device."""
+    lengths = starts.diff()
+    return (starts[0] != 0) | (starts[-1] > tokens) | ((lengths < 0) | (lengths > longest)).any()
 
 
 def output_strides(q: Tensor, layout: str) -> tuple[int, ...]:
@@ -120,6 +130,7 @@ def describe(
     sm_scale: float | None,
     sequences: tuple[int, int, int] | None,
     aligned: bool,
+    sparse: Sparse | None = None,
 ) -> Problem | None:
     """Check a call and describe it. None means that there is nothing to attend over.
 
@@ -141,6 +152,7 @@ def describe(
     if mask is not None:
         check_mask_shape(mask, (batch, q.shape[1], queries, keys))
         mask = mask.expand(batch, q.shape[1], queries, keys)
+    sparsity = _sparsity(sparse or Sparse(), q, k, mask, causal)
     if 0 in (q.numel(), k.numel(), batch, queries, keys):
         return None
     if causal and sequences is None and keys > queries:  # no query sees the later keys
@@ -160,7 +172,43 @@ def describe(
         causal=causal,
         scale=q.shape[3] ** -0.5 if sm_scale is None else float(sm_scale),
         aligned=aligned,
+        **sparsity,
     )
+
+
+def _sparsity(
+    sparse: Sparse, q: Tensor, k: Tensor, mask: Tensor | None, causal: bool
+) -> dict[str, Any]:
+    """The fields of Problem for a block mask or a density. `mask` is expanded."""
+    (batch, heads, queries, _), keys = q.shape, k.shape[2]
+    if (block_mask := sparse.block_mask) is not None:
+        rows, columns = sparse.block_q, sparse.block_k
+        blocks = (batch, heads, -(-queries // rows), -(-keys // columns))
+        if block_mask.dtype != torch.bool or block_mask.device != q.device:
+            raise ValueError(
+                f"block_mask must be bool and on {q.device}, "
+                f"got {block_mask.dtype} on {block_mask.device}"
+            )
+        check_mask_shape(block_mask, blocks, "block_mask", "query blocks, key blocks")
+        return {"block_mask": _operand(block_mask.expand(blocks)), "block_size": (rows, columns)}
+    if sparse.density is None:
+        return {}
+
+    obstacle = None
+    if queries != keys:
+        obstacle = f"{queries} queries and {keys} keys"
+    elif causal:
+        obstacle = "is_causal=True"
+    elif mask is not None and not _operand(mask).masks_keys_alone(heads // max(k.shape[1], 1)):
+        obstacle = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
+    if obstacle:
+        raise UnsupportedError(
+            f"density={sparse.density} needs self-attention with no mask but a bool one of shape "
+            f"(batch, 1, 1, keys); got {obstacle}",
+            "density outside plain self-attention",
+        )
+    dense_tokens = range(keys)[sparse.dense_start : sparse.dense_stop]
+    return {"density": sparse.density, "dense_tokens": dense_tokens or range(0)}
 
 
 def _operand(x: Tensor) -> Operand:

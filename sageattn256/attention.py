@@ -12,6 +12,7 @@ from . import operator
 from .arguments import PACKED
 from .errors import UnsupportedError
 from .keywords import resolve
+from .sparse_arguments import BLOCK_SIZE, check_sparse
 
 
 def sageattn(
@@ -24,6 +25,10 @@ def sageattn(
     return_lse: bool = False,
     *,
     attn_mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | int = BLOCK_SIZE,
+    density: float | None = None,
+    dense_tokens: slice | None = None,
     pv_accum_dtype: str | None = None,
     pv_dtype: str | None = None,
     qk_dtype: str | None = None,
@@ -39,6 +44,12 @@ def sageattn(
         sm_scale: the factor on the logits; 1 / sqrt(head_dim) by default.
         return_lse: also return the logits' log-sum-exp, float32 (batch, heads, queries).
         attn_mask: bool (True attends) or additive, broadcast to (batch, heads, queries, keys).
+        block_mask: bool, broadcast to (batch, heads, query blocks, key blocks). False ones are
+            skipped. It combines with `attn_mask` and `is_causal`.
+        block_size: the queries and keys of one such block, in multiples of 64.
+        density: for self-attention, the share of the pairs that is computed in full. The others
+            are approximated from pooled keys.
+        dense_tokens: with `density`, tokens that are computed in full as queries and as keys.
         pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".
@@ -56,7 +67,9 @@ def sageattn(
     if sm_scale is not None and type(sm_scale) is not float:
         sm_scale = _as_scale(sm_scale)
     how = (tensor_layout, bool(is_causal), sm_scale, bool(return_lse))
-    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    options: tuple = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    if not (block_mask is density is dense_tokens is None and block_size == BLOCK_SIZE):
+        options += check_sparse(block_mask, block_size, density, dense_tokens)
     out, lse = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, None, None, 0, 0, *how, *options)
     return (out, lse) if return_lse else out
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import arguments, backends
 from .problem import Launch, Tensors
+from .sparse_arguments import Sparse
 
 _MAX_PREPARED = 1024
 # A launch depends on shapes, strides, types and options alone, so it cannot go stale.
@@ -31,8 +33,11 @@ def run(
     qk_dtype: str | None,
     pv_dtype: str | None,
     pv_accum_dtype: str | None,
+    *sparse_fields: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Attend over real tensors. A call like an earlier one skips every check."""
+    sparse = Sparse(*sparse_fields) if sparse_fields else None
+    block_mask = None if sparse is None else sparse.block_mask
     sequences = None
     if query_starts is not None and key_starts is not None:
         arguments.check_ranks(q, k, v, layout)
@@ -47,13 +52,15 @@ def run(
         (shape, q.stride(), dtype, device),
         (k.shape, k.stride(), k.dtype, k.device),
         (v.shape, v.stride(), v.dtype, v.device),
-        None if mask is None else (mask.shape, mask.stride(), mask.dtype, mask.device),
+        None if mask is None else _form(mask),
+        None if block_mask is None else _form(block_mask),
+        sparse_fields[1:],
         how,
         options,
     )
     prepared = _prepared.get(signature)
     if prepared is None:
-        problem = arguments.describe(q, k, v, mask, *how)
+        problem = arguments.describe(q, k, v, mask, *how, sparse)
         name, precision = backends.select(device, *options)
         launch = None if problem is None else backends.prepare(name, problem, precision)
         if len(_prepared) >= _MAX_PREPARED:
@@ -68,8 +75,20 @@ def run(
         if lse is not None:
             lse.fill_(-math.inf)
     if launch is not None:
-        launch(Tensors(q, k, v, out, lse, mask, query_starts, key_starts))
+        launch(Tensors(q, k, v, out, lse, mask, query_starts, key_starts, block_mask))
+    if query_starts is not None and key_starts is not None and _is_capturing(q):
+        # A replay cannot raise, so it gives NaN in place of the error.
+        bad = arguments.starts_are_bad(query_starts, len(q), max_queries)
+        out.masked_fill_(bad | arguments.starts_are_bad(key_starts, len(k), max_keys), math.nan)
     return out, lse
+
+
+def _form(x: Tensor) -> Hashable:
+    return x.shape, x.stride(), x.dtype, x.device
+
+
+def _is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _empty_lse(q: Tensor, layout: str) -> Tensor:
@@ -78,7 +97,7 @@ def _empty_lse(q: Tensor, layout: str) -> Tensor:
 
 def _checked_starts(name: str, starts: Tensor, x: Tensor, longest: int) -> Tensor:
     # A graph capture cannot wait for the values. The kernels clamp them to stay in bounds.
-    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not _is_capturing(x):
         arguments.check_starts(name, starts.tolist(), len(x), longest)
     return starts.to(x.device, torch.int32).contiguous()
 
@@ -101,7 +120,7 @@ def _fake(
     causal: bool,
     sm_scale: float | None,
     return_lse: bool,
-    *options: str | None,
+    *options: object,
 ) -> tuple[Tensor, Tensor]:
     arguments.check_ranks(q, k, v, layout)
     out = q.new_empty_strided(q.shape, arguments.output_strides(q, layout))
@@ -117,7 +136,9 @@ torch.library.define(
     _NAME,
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_starts, Tensor? key_starts, "
     "SymInt max_queries, SymInt max_keys, str layout, bool causal, float? sm_scale, "
-    "bool return_lse, str? backend, str? qk_dtype, str? pv_dtype, str? pv_accum_dtype) "
+    "bool return_lse, str? backend, str? qk_dtype, str? pv_dtype, str? pv_accum_dtype, "
+    "Tensor? block_mask=None, int block_q=0, int block_k=0, float? density=None, "
+    "SymInt? dense_start=0, SymInt? dense_stop=0) "
     "-> (Tensor, Tensor)",
     tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
 )

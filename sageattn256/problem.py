@@ -20,6 +20,11 @@ class Operand:
     def view(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided(self.shape, self.strides)
 
+    def masks_keys_alone(self, heads_per_kv_head: int) -> bool:
+        """Whether this mask is bool, and the same for all queries of a KV head."""
+        same_for_heads = self.strides[1] == 0 or heads_per_kv_head == 1
+        return self.dtype == torch.bool and self.strides[2] == 0 and same_for_heads
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -43,6 +48,10 @@ class Problem:
     causal: bool
     scale: float
     aligned: bool  # q, k and v start at multiples of 16 bytes
+    block_mask: Operand | None = None  # expanded to (batch, heads, query blocks, key blocks)
+    block_size: tuple[int, int] = (0, 0)  # its queries and keys, in multiples of 64
+    density: float | None = None  # below 1
+    dense_tokens: range = range(0)
 
     @property
     def heads(self) -> int:
@@ -58,11 +67,7 @@ class Problem:
 
     @property
     def masks_keys_alone(self) -> bool:
-        """Whether the mask is bool, and the same for all queries of a KV head."""
-        mask = self.mask
-        if mask is None or mask.dtype != torch.bool:
-            return False
-        return mask.strides[2] == 0 and (mask.strides[1] == 0 or self.heads == self.kv_heads)
+        return self.mask is not None and self.mask.masks_keys_alone(self.heads // self.kv_heads)
 
 
 class Tensors(NamedTuple):
@@ -76,20 +81,26 @@ class Tensors(NamedTuple):
     mask: Tensor | None = None
     query_starts: Tensor | None = None  # contiguous int32 (batch + 1), for packed sequences
     key_starts: Tensor | None = None
+    block_mask: Tensor | None = None
 
 
 Launch = Callable[[Tensors], None]
 
 
+OPERANDS = ("q", "k", "v", "out", "mask", "block_mask")  # of both Problem and Tensors
+
+
+def views(problem: Problem, tensors: Tensors) -> Tensors:
+    """The tensors as HND views, with the masks expanded."""
+    operands = {name: getattr(problem, name) for name in OPERANDS}
+    return tensors._replace(**{n: x.view(getattr(tensors, n)) for n, x in operands.items() if x})
+
+
 def batches(problem: Problem, tensors: Tensors) -> Iterator[Tensors]:
     """The call as HND views: all of it at once, or each packed sequence that has work to do."""
-    q, k = problem.q.view(tensors.q), problem.k.view(tensors.k)
-    v, out = problem.v.view(tensors.v), problem.out.view(tensors.out)
-    mask = None
-    if problem.mask is not None and tensors.mask is not None:
-        mask = problem.mask.view(tensors.mask)
+    q, k, v, out, _, mask, *_ = whole = views(problem, tensors)
     if tensors.query_starts is None or tensors.key_starts is None:
-        yield Tensors(q, k, v, out, tensors.lse, mask)
+        yield whole
         return
     starts = pairwise(tensors.query_starts.tolist()), pairwise(tensors.key_starts.tolist())
     for i, ((q0, q1), (k0, k1)) in enumerate(zip(*starts, strict=True)):

@@ -19,10 +19,12 @@ V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
 SAMPLES = 64  # tokens a head that the channel statistics are taken from
 SAMPLE_JITTER = 157  # odd; keeps the sample off the same few columns of an image
 OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
-# A channel of V loses its mean only if that is this share of its mean magnitude. Centring a channel
-# that lies around zero would give an attention sink's empty value a size, and floats are finest
-# near zero anyway: for FP8, the channel must all but never cross it.
+# A channel of V loses its mean only if that is this share of its mean magnitude: a smaller one may
+# be the sample's noise. Floats are finest near zero, so for FP8 it must all but never cross zero.
 V_CENTRING = {"int8": 0.5, "fp8": 0.99, "fp16": 0.5}
+# A key stays uncentred if centring would make its value this many times larger, as it would a
+# sink's. The mean is then added back by the other keys' share of the weight.
+UNCENTRED_GROWTH = 2.0
 # A channel that is small in the sample may be large elsewhere, so its spread is floored at this
 # share of the mean spread.
 QK_SPREAD_FLOOR = 1 / 128
@@ -34,7 +36,11 @@ UNEVEN_OVER_MEAN = 3.0
 UNEVEN_OVER_MIN = 8.0
 QK_SCALE_FLOOR = 2.0**-120
 V_SCALE_FLOOR = 2.0**-40
-MASKED_BIAS = -60000.0  # an additive mask this low masks its key; float16's lowest is -65504
+# A key with at most this bias from every query counts as masked: it shapes no mean or shared scale.
+# Models pad with anything from -100 to -inf. The bias itself is still added exactly.
+MASKED_BIAS = -50.0
+# A tile with at most this bias is skipped, if every row has a key above half of it.
+SKIPPED_BIAS = -60000.0  # float16's lowest is -65504
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,10 @@ from functools import cache
 
 import torch
 
-from .. import architectures, recipe
+from .. import architectures, cures, recipe
 from ..errors import SetupError, UnsupportedError
 from ..problem import Launch, Problem
 from ..recipe import Precision
-
-_NO_TRITON = "backend 'triton' needs Triton: pip install triton"
 
 
 def _has_triton() -> bool:
@@ -46,7 +44,11 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
         message = f"backend {name!r} needs an NVIDIA GPU from Ampere on, got {found}"
         return UnsupportedError(message, "unsupported device")
     if name == "triton":
-        return None if _has_triton() else SetupError(_NO_TRITON)
+        return (
+            None
+            if _has_triton()
+            else SetupError(f"backend 'triton' needs Triton. Run: {cures.install_triton()}")
+        )
     architecture = architectures.ARCHITECTURES.get(capability)
     if architecture is None or name not in architecture.backends:
         message = f"backend {name!r} has no kernel for compute capability {capability}"
@@ -126,6 +128,11 @@ def select(
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     """Do all the work of a call that does not depend on its data, compiling included."""
+    if name != "reference" and (problem.block_mask or problem.density):
+        raise UnsupportedError(
+            "backend 'triton' takes no block_mask or density; 'hopper', 'mma' and 'reference' do",
+            "sparse attention in Triton",
+        )
     if name in ("triton", "reference"):
         return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
     from . import cuda

@@ -6,6 +6,7 @@ axis after the KV heads, for the query heads that share one.
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +15,36 @@ from torch.nn.functional import pad, softshrink
 from .. import recipe
 from ..problem import Launch, Problem, Tensors, batches
 from ..recipe import Precision
+from .reference_sparse import select
+from .sparsity import POOL, Sparsity
 
 KEY_TILE = 128
 _FLOAT_MAX = torch.finfo(torch.float32).max
+
+
+class Masks(NamedTuple):
+    """All that hides keys from queries. The tensors are HND, and expanded."""
+
+    mask: Tensor | None = None
+    causal: bool = False
+    block_mask: Tensor | None = None
+    block_size: tuple[int, int] = (0, 0)
+
+    def apply(self, logits: Tensor, tile: slice) -> Tensor:
+        """The masked logits of all queries and one tile of keys."""
+        heads, (queries, keys) = logits.shape[1:3], logits.shape[-2:]
+        query = torch.arange(queries, device=logits.device)[:, None]
+        key = torch.arange(keys, device=logits.device) + tile.start
+        if self.mask is not None:
+            mask = self.mask[..., tile].unflatten(1, heads)
+            if mask.dtype == torch.bool:
+                logits = logits.where(mask, -math.inf)
+            else:
+                logits = (logits + mask).where(mask != -math.inf, -math.inf)
+        if self.block_mask is not None:
+            blocks = self.block_mask[..., query // self.block_size[0], key // self.block_size[1]]
+            logits = logits.where(blocks.unflatten(1, heads), -math.inf)
+        return logits.where(key <= query, -math.inf) if self.causal else logits
 
 
 def prepare(problem: Problem, precision: Precision) -> Launch:
@@ -25,8 +53,15 @@ def prepare(problem: Problem, precision: Precision) -> Launch:
 
 def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        for q, k, v, out, lse, mask, *_ in batches(problem, tensors):
-            result, log_sum = attend(q, k, v, mask, problem.causal, problem.scale, precision)
+        for q, k, v, out, lse, mask, *_, block_mask in batches(problem, tensors):
+            if problem.density is None:
+                masks = Masks(mask, problem.causal, block_mask, problem.block_size)
+                result, log_sum = attend(q, k, v, masks, problem.scale, precision)
+            else:
+                wanted = Sparsity(
+                    problem.keys, problem.density, 128, KEY_TILE, problem.dense_tokens
+                )
+                result, log_sum = attend_sparsely(q, k, v, mask, problem.scale, precision, wanted)
             largest = torch.finfo(out.dtype).max
             out.copy_(result.clamp(-largest, largest))
             if lse is not None:
@@ -34,19 +69,12 @@ def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
 
 
 def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float,
-    precision: Precision,
+    q: Tensor, k: Tensor, v: Tensor, masks: Masks, scale: float, precision: Precision
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE of HND tensors, in float32."""
     head_dim, kv_heads = q.shape[-1], k.shape[1]
     q, k, v = q.float().unflatten(1, (kv_heads, -1)), k.float(), v.float()
-    mask = None if mask is None else mask.unflatten(1, (kv_heads, -1))
-    unmasked = unmasked_keys(q, k, mask, causal)
+    unmasked = unmasked_keys(q, k, masks)
 
     # Means and channel scales are exact algebra: they change the rounding error alone.
     all_queries = q.flatten(2, 3)
@@ -62,7 +90,8 @@ def attend(
     group = recipe.group_keys(head_dim, KEY_TILE)
     q8, q_scale = quantize_queries(rotate(q * balance[:, :, None]), precision.qk)
     k8, k_scale = quantize_keys(rotate((k - k_mean) / balance), unmasked, group, precision.qk)
-    v8, v_scale = quantize_values(v / v_spread - v_mean / v_spread, unmasked, group, precision.pv)
+    v, uncentred = centre_values(v / v_spread, v_mean / v_spread)
+    v8, v_scale = quantize_values(v, unmasked & ~uncentred, group, precision.pv)
     k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
 
     softmax = OnlineSoftmax(q.shape, q.device, precision)
@@ -70,43 +99,68 @@ def attend(
         tile = slice(first, first + KEY_TILE)
         scores = q8 @ k8[:, :, None, tile].mT
         logits = scores * k_scale[:, :, None, None, tile] * (q_scale * scale)
-        logits = apply_mask(logits, mask, causal, tile)
-        softmax.add(logits, v8[:, :, None, tile], v_scale[:, :, None, None, tile].nan_to_num(0))
+        logits = masks.apply(logits, tile)
+        of_keys = (x[:, :, None, None, tile] for x in (v_scale.nan_to_num(0), uncentred))
+        softmax.add(logits, v8[:, :, None, tile], *of_keys)
 
-    mean, lse = softmax.result()
-    out = mean * v_spread[:, :, None] + v_mean[:, :, None]
+    o, centred_share, lse = softmax.result()
+    out = o * v_spread[:, :, None] + centred_share * v_mean[:, :, None]
     fully_masked = lse == -math.inf
     lse = lse + scale * (q * k_mean[:, :, None]).sum(-1, keepdim=True)
     out, lse = out.masked_fill(fully_masked, 0), lse.masked_fill(fully_masked, -math.inf)
     return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
 
 
-def apply_mask(logits: Tensor, mask: Tensor | None, causal: bool, tile: slice) -> Tensor:
-    if mask is not None and mask.dtype == torch.bool:
-        logits = logits.where(mask[..., tile], -math.inf)
-    elif mask is not None:
-        logits = (logits + mask[..., tile]).where(mask[..., tile] != -math.inf, -math.inf)
-    if causal:
-        visible = logits.new_ones(logits.shape[-2:], dtype=torch.bool).tril(-tile.start)
-        logits = logits.where(visible, -math.inf)
-    return logits
+def attend_sparsely(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    precision: Precision,
+    wanted: Sparsity,
+) -> tuple[Tensor, Tensor]:
+    """`attend` to the chosen tiles of the reordered keys, and to the pooled keys of all others."""
+    group = q.shape[1] // k.shape[1]
+    mask = None if mask is None else mask[:, ::group, :1]
+    order, pooled_k, pooled_v, pooled_bias, chosen = select(q, k, v, mask, scale, wanted)
+    order = order.long()
+    k, v = (
+        torch.cat([x.take_along_dim(order[..., None], 2), pooled], 2)
+        for x, pooled in ((k, pooled_k), (v, pooled_v))
+    )
+    bias = torch.zeros_like(order, dtype=torch.float32)
+    if mask is not None:
+        bias = bias.where(mask[:, :, 0].gather(2, order), -math.inf)
+    bias = torch.cat([bias, pooled_bias], 2).repeat_interleave(group, 1)
+    in_full = chosen.bool().repeat_interleave(wanted.cta_k, 3)[..., : wanted.tokens]
+    attended = torch.cat([in_full, ~in_full[..., ::POOL]], 3)
+
+    order = order.repeat_interleave(group, 1)
+    masks = Masks(bias[:, :, None], False, attended, (wanted.cta_q, 1))
+    out, lse = attend(q.take_along_dim(order[..., None], 2), k, v, masks, scale, precision)
+    place = order.argsort()
+    return out.take_along_dim(place[..., None], 2), lse.gather(2, place)
 
 
-def unmasked_keys(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+def unmasked_keys(q: Tensor, k: Tensor, masks: Masks) -> Tensor:
     """Which keys some query attends to. The others touch no mean and no shared scale."""
     unmasked = torch.ones_like(k[..., 0], dtype=torch.bool)
-    if mask is not None or causal:
+    if masks.mask is not None or masks.block_mask is not None or masks.causal:
         for first in range(0, k.shape[2], KEY_TILE):
             tile = slice(first, first + KEY_TILE)
             zeros = q.new_zeros(()).expand(*q.shape[:-1], unmasked[..., tile].shape[-1])
-            masked = apply_mask(zeros, mask, causal, tile) <= recipe.MASKED_BIAS
+            masked = masks.apply(zeros, tile) <= recipe.MASKED_BIAS
             unmasked[..., tile] = ~masked.flatten(2, 3).all(2)
     return unmasked
 
 
 def sample(x: Tensor, unmasked: Tensor) -> tuple[Tensor, Tensor]:
-    """Up to SAMPLES unmasked tokens spread over the sequence, and which of the slots are filled."""
-    ranks = unmasked.cumsum(-1)
+    """Up to SAMPLES unmasked tokens spread over the sequence, and which of the slots are filled.
+
+    If all keys are behind a finite bias they still get the weight, so then any is sampled.
+    """
+    ranks = (unmasked | ~unmasked.any(-1, keepdim=True)).cumsum(-1)
     count = ranks[..., -1:]
     slot = torch.arange(min(recipe.SAMPLES, x.shape[2]), device=x.device)
     jitter = slot * recipe.SAMPLE_JITTER % recipe.SAMPLES
@@ -180,6 +234,12 @@ def quantize_keys(k: Tensor, unmasked: Tensor, group: int, dtype: str) -> tuple[
     return round_to(k / scale[..., None], dtype).nan_to_num(0), scale
 
 
+def centre_values(v: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """V less its mean, except for the keys that this would enlarge; and which those are."""
+    uncentred = (v - mean).abs().amax(-1) > recipe.UNCENTRED_GROWTH * v.abs().amax(-1)
+    return v.where(uncentred[..., None], v - mean), uncentred
+
+
 def quantize_values(v: Tensor, unmasked: Tensor, group: int, dtype: str) -> tuple[Tensor, Tensor]:
     scale = group_scales(v, unmasked, group, recipe.V_LIMIT[dtype], recipe.V_SCALE_FLOOR)
     return round_to(v / scale[..., None], dtype).nan_to_num(0), scale
@@ -205,35 +265,34 @@ class OnlineSoftmax:
 
     def __init__(self, shape: torch.Size, device: torch.device, precision: Precision) -> None:
         self.precision = precision
-        self.mean = torch.zeros(shape, dtype=torch.float32, device=device)
-        self.row_sum = torch.zeros_like(self.mean[..., :1])
+        self.o = torch.zeros(shape, dtype=torch.float32, device=device)  # kept normalized
+        self.row_sum = torch.zeros_like(self.o[..., :1])
+        self.uncentred_sum = torch.zeros_like(self.row_sum)  # the uncentred keys' part of it
         self.row_max = torch.full_like(self.row_sum, -_FLOAT_MAX)  # so that -inf - max is -inf
 
-    def add(self, logits: Tensor, v: Tensor, v_scale: Tensor) -> None:
+    def add(self, logits: Tensor, v: Tensor, v_scale: Tensor, uncentred: Tensor) -> None:
         """Take in one tile of keys."""
         tile_max = logits.amax(-1, keepdim=True).clamp(min=-_FLOAT_MAX)
         p = (logits - tile_max).exp()
         # V's scales move into P, which then fills its format in every row of every tile.
-        weighted = p * v_scale
-        p_scale = (
-            weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[self.precision.pv]
-        )
-        product = round_to(weighted / p_scale, self.precision.pv) @ v
+        weighted, pv = p * v_scale, self.precision.pv
+        p_scale = weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[pv]
+        product = round_to(weighted / p_scale, pv) @ v
         if self.precision.accum != "fp32":
             product = product.half().float()
 
         new_max = torch.maximum(self.row_max, tile_max)
-        old, weight = self.row_sum * (self.row_max - new_max).exp(), (tile_max - new_max).exp()
-        self.row_max, self.row_sum = (
-            new_max,
-            old + weight * p.sum(-1, keepdim=True),
-        )  # of unrounded P
+        rescale, tile_weight = (self.row_max - new_max).exp(), (tile_max - new_max).exp()
+        old_sum, p = self.row_sum * rescale, p * tile_weight
+        self.row_max, self.row_sum = new_max, old_sum + p.sum(-1, keepdim=True)  # of unrounded P
+        self.uncentred_sum = self.uncentred_sum * rescale + (p * uncentred).sum(-1, keepdim=True)
         row_sum = self.row_sum.clamp(min=1)
-        self.mean = self.mean * (old / row_sum) + product * (p_scale * weight / row_sum)
+        self.o = self.o * (old_sum / row_sum) + product * (p_scale * tile_weight / row_sum)
         if self.precision.accum == "fp16":  # its 11 bits; a power of two keeps it in range
-            fraction, exponent = self.mean.frexp()
-            self.mean = fraction.half().float().ldexp(exponent)
+            fraction, exponent = self.o.frexp()
+            self.o = fraction.half().float().ldexp(exponent)
 
-    def result(self) -> tuple[Tensor, Tensor]:
-        """The weighted mean of V, and the log-sum-exp."""
-        return self.mean, self.row_max + self.row_sum.log()
+    def result(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted mean of V, the centred keys' share of the weight, and the log-sum-exp."""
+        centred_share = 1 - self.uncentred_sum / self.row_sum
+        return self.o, centred_share, self.row_max + self.row_sum.log()

@@ -7,10 +7,12 @@ import torch
 from support import (
     CONSTANT,
     HARD,
+    additive,
     assert_close,
     assert_same_bits,
     coin,
     every_backend,
+    every_width,
     normal,
     qkv,
 )
@@ -27,7 +29,7 @@ def along(axis, x, indices, gain):
     return x
 
 
-LOUD = [2, 9, 33, 58]
+OUTLIERS = [2, 9, 33, 58]
 CASES = {
     "V far beyond float16": lambda q, k, v: (q, k, v * 1e30),
     "V far below float16": lambda q, k, v: (q, k, v * 1e-25),
@@ -36,13 +38,21 @@ CASES = {
     "tiny Q and K": lambda q, k, v: (q * 1e-25, k * 1e-25, v),
     "K with an offset": lambda q, k, v: (q, k - 40, v),
     "K with an offset a channel": lambda q, k, v: (q, k + 20 * k[:, :, :1], v),
-    "loud channels in K": lambda q, k, v: (along(3, q, LOUD, 1 / 64), along(3, k, LOUD, 64), v),
-    "loud channels in Q": lambda q, k, v: (along(3, q, LOUD, 64), along(3, k, LOUD, 1 / 64), v),
-    "loud channels in V": lambda q, k, v: (q, k, along(3, v, LOUD, 1000)),
+    "outlier channels in K": lambda q, k, v: (
+        along(3, q, OUTLIERS, 1 / 64),
+        along(3, k, OUTLIERS, 64),
+        v,
+    ),
+    "outlier channels in Q": lambda q, k, v: (
+        along(3, q, OUTLIERS, 64),
+        along(3, k, OUTLIERS, 1 / 64),
+        v,
+    ),
+    "outlier channels in V": lambda q, k, v: (q, k, along(3, v, OUTLIERS, 1000)),
     "Q zero": lambda q, k, v: (q * 0, k, v),
     "K zero": lambda q, k, v: (q, k * 0, v),
     "a zero head": lambda *tensors: [along(1, x, 0, 0) for x in tensors],
-    "zero channels": lambda *tensors: [along(3, x, LOUD, 0) for x in tensors],
+    "zero channels": lambda *tensors: [along(3, x, OUTLIERS, 0) for x in tensors],
     "zero tokens": lambda *tensors: [along(2, x, slice(100, 290), 0) for x in tensors],
     "identical keys": lambda q, k, v: (q, k[:, :, :1].repeat(1, 1, k.shape[2], 1), v),
     "V growing along the keys": lambda q, k, v: (
@@ -75,7 +85,7 @@ def test_each_head_has_its_own_scales(backend):
 
 
 @narrow_and_wide
-def test_a_loud_query_costs_the_other_rows_nothing(backend, head_dim):
+def test_an_outlier_query_costs_the_other_rows_nothing(backend, head_dim):
     q, k, v = qkv(head_dim=head_dim)
     out = backend.attend(along(2, q, 0, 1e4), k, v)
     assert out.isfinite().all()
@@ -84,7 +94,7 @@ def test_a_loud_query_costs_the_other_rows_nothing(backend, head_dim):
 
 @narrow_and_wide
 @pytest.mark.parametrize("token", [0, 201, 699])
-def test_a_loud_value_that_nobody_attends_to_costs_nothing(backend, head_dim, token):
+def test_an_outlier_value_that_nobody_attends_to_costs_nothing(backend, head_dim, token):
     q, k, v = qkv(140, 700, head_dim)
     q[..., 5], k[:, :, token, 5] = 3, -8 * head_dim**0.5
     backend.check(q, k, along(2, v, token, 100), HARD)
@@ -95,6 +105,61 @@ def test_an_attention_sink_leaves_the_other_keys_their_weight(backend, head_dim)
     q, k, v = qkv(140, 700, head_dim)
     q[..., 0], k[:, :, 0, 0], v[:, :, 0] = 4, 2 * head_dim**0.5, 0  # a logit of 8, a value of 0
     backend.check(q, k, v, 2 * HARD)
+
+
+def with_sinks(tokens, queries, keys, head_dim):
+    """These keys take nearly all the weight and have almost no value, where the rest has a mean."""
+    q, k, v = qkv(queries, keys, head_dim)
+    v += normal(1, 2, 1, head_dim) / 2
+    q[..., 0] += 8
+    k[:, :, tokens] = (torch.arange(head_dim) == 0).to(k) * 1.5 * head_dim**0.5
+    return q, k, along(2, v, tokens, 0.01)
+
+
+@every_width
+@pytest.mark.parametrize(
+    ("tokens", "queries", "keys"),
+    [([0], 140, 700), ([5, 333, 699], 140, 700), ([1, 4000], 30, 4100)],
+    ids=["first", "several", "KV splits"],
+)
+def test_a_sinks_empty_value_is_not_given_the_means_size(backend, head_dim, tokens, queries, keys):
+    backend.check(*with_sinks(tokens, queries, keys, head_dim), 0.035)
+
+
+@pytest.mark.parametrize("masking", ["causal", "bool", "additive"])
+def test_a_sink_counts_only_for_the_rows_that_see_it(backend, masking):
+    keep = coin(300, 300)
+    options = {"bool": {"attn_mask": keep}, "additive": {"attn_mask": additive(keep)}}
+    q, k, v = with_sinks([0, 130], 300, 300, 64)
+    backend.check(q, k, v, HARD, **options.get(masking, {"is_causal": True}))
+
+
+@every_width
+@pytest.mark.parametrize("mean", [0, 1])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_values_of_uneven_size(backend, head_dim, mean, is_causal):
+    q, k, v = qkv(300, 700, head_dim)
+    backend.check_lse(q, k, (v + mean) * normal(1, 2, 700, 1).exp(), HARD, is_causal=is_causal)
+
+
+@narrow_and_wide
+@pytest.mark.parametrize("bias", [-100, -1e3, -1e4, -1e9])
+def test_padding_behind_any_large_bias_shapes_no_mean(backend, head_dim, bias):
+    q, k, v = qkv(140, 700, head_dim)
+    keep = torch.arange(700) < 150
+    k, v = (x.where(keep[:, None], x / 10 + 5 * normal(head_dim)) for x in (k, v))
+    backend.check(q, k, v, attn_mask=additive(keep, hidden=bias))
+
+
+def test_one_large_bias_on_every_key_changes_nothing(backend):
+    q, k, v = qkv()
+    backend.check(q, k + 30, v, attn_mask=torch.full((333,), -100.0).bfloat16())
+
+
+def test_a_key_behind_a_finite_bias_wins_with_a_larger_logit(backend):
+    q, k, v = qkv(140, 700)
+    q[..., 0], k[:, :, 500, 0] = 8, 20_000
+    backend.check(q, k, v, attn_mask=additive(torch.arange(700) < 128, hidden=-1e4))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -168,10 +233,10 @@ def test_non_finite_values_stay_in_their_head_and_batch_entry(backend, poison, w
 
 
 @pytest.mark.parametrize("which", [1, 2], ids=list("kv"))
-@pytest.mark.parametrize("hidden_by", ["causal", "mask"])
-def test_a_nan_key_spoils_only_the_rows_that_see_it(backend, which, hidden_by):
+@pytest.mark.parametrize("masked_by", ["causal", "mask"])
+def test_a_nan_key_spoils_only_the_rows_that_see_it(backend, which, masked_by):
     tensors = qkv(300, 300)
-    causal = hidden_by == "causal"
+    causal = masked_by == "causal"
     keep = torch.ones(300, 300, dtype=torch.bool).tril() if causal else coin(300, 300)
     expected = backend.exact(*tensors, attn_mask=keep)
     tensors[which][:, :, 170] = math.nan

@@ -197,3 +197,21 @@ def test_a_cuda_graph_replays_with_new_lengths(backend):
         target.copy_(source)
     graph.replay()
     assert_each_sequence_is_close(out.cpu(), arguments)
+
+
+@every_kernel
+@pytest.mark.parametrize("which", [3, 4], ids=["q", "k"])
+@pytest.mark.parametrize(
+    "starts",
+    [[0, 250, 260, 300], [0, 100, 50, 200], [5, 100, 200, 300], [0, 200, 230, 301]],
+    ids=["too long", "falling", "late start", "past the end"],
+)
+def test_a_replay_with_lengths_that_would_raise_gives_nan(backend, which, starts):
+    static = [backend.put(x) for x in packed((200, 30, 70), (200, 30, 70))]
+    sageattn_varlen(*static, backend=backend.name)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = sageattn_varlen(*static, backend=backend.name)
+    static[which].copy_(torch.tensor(starts))
+    graph.replay()
+    assert out.isnan().all()

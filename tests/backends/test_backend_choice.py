@@ -61,7 +61,7 @@ def test_a_gpu_gets_its_best_kernel_or_the_cure(machine, gpu, nvrtc, triton):
     if kernels:
         assert backends.select(GPU) == (kernels[0], Precision())
     else:
-        with pytest.raises(SetupError, match=NO_NVRTC if CUDA_KERNELS[gpu] else "install triton"):
+        with pytest.raises(SetupError, match=NO_NVRTC if CUDA_KERNELS[gpu] else "needs Triton"):
             backends.select(GPU)
 
 

@@ -130,7 +130,7 @@ class Plan:
         self._chains: dict[int, driver.Chain] = {}
 
     def __call__(self, tensors: Tensors) -> None:
-        q, k, v, out, lse, mask, query_starts, key_starts = tensors
+        q, k, v, out, lse, mask, query_starts, key_starts, _ = tensors
         index = self._device.index
         stream = torch._C._cuda_getCurrentRawStream(index)
         chain = self._chains.get(stream)

@@ -30,6 +30,7 @@ _RECIPE_CONSTANTS = (
     "QK_SCALE_FLOOR",
     "V_SCALE_FLOOR",
     "MASKED_BIAS",
+    "SKIPPED_BIAS",
 )
 
 

@@ -1,0 +1,76 @@
+"""Bounds a call's workspace, by working through its KV heads in groups."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from itertools import product
+from typing import NamedTuple
+
+from ..problem import OPERANDS, Launch, Problem, Tensors, views
+
+MAX_WORKSPACE = 256 * 2**20  # bytes; one KV head may need more
+
+
+class Group(NamedTuple):
+    entries: slice  # of the batch
+    kv_heads: slice
+    heads: slice
+
+    def index(self, operand: str) -> tuple[slice, slice]:
+        return self.entries, self.kv_heads if operand in ("k", "v") else self.heads
+
+    def of_problem(self, problem: Problem) -> Problem:
+        parts = {}
+        for name in OPERANDS:
+            if operand := getattr(problem, name):
+                axes = zip(operand.shape, self.index(name), strict=False)
+                sizes = [len(range(size)[part]) for size, part in axes]
+                parts[name] = replace(operand, shape=(*sizes, *operand.shape[2:]))
+        return replace(problem, batch=len(range(problem.batch)[self.entries]), **parts)
+
+    def of_tensors(self, hnd: Tensors) -> Tensors:
+        named = ((name, getattr(hnd, name)) for name in (*OPERANDS, "lse"))
+        return hnd._replace(**{name: x[self.index(name)] for name, x in named if x is not None})
+
+
+def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[Group]:
+    """The fewest groups of about equal size that fit: whole batch entries, else heads of one."""
+    ratio = problem.heads // problem.kv_heads
+
+    def group(entries: slice, first: int, count: int) -> Group:
+        return Group(
+            entries, slice(first, first + count), slice(ratio * first, ratio * (first + count))
+        )
+
+    def largest(total: int, first_group: Callable[[int], Group]) -> int:
+        sizes = dict.fromkeys(-(-total // parts) for parts in range(1, total + 1))
+        fits = (
+            n for n in sizes if workspace_bytes(first_group(n).of_problem(problem)) <= MAX_WORKSPACE
+        )
+        return next(fits, 0)
+
+    entries = [slice(None)]  # packed sequences stay together
+    if not problem.packed:
+        step = largest(problem.batch, lambda n: group(slice(n), 0, problem.kv_heads)) or 1
+        entries = [slice(first, first + step) for first in range(0, problem.batch, step)]
+    count = largest(problem.kv_heads, lambda n: group(entries[0], 0, n)) or 1
+    return [group(*start, count) for start in product(entries, range(0, problem.kv_heads, count))]
+
+
+def bounded(
+    problem: Problem,
+    workspace_bytes: Callable[[Problem], int],
+    prepare: Callable[[Problem], Launch],
+) -> Launch:
+    """`prepare(problem)`, or a launch of its groups in turn, each of which frees its workspace."""
+    if workspace_bytes(problem) <= MAX_WORKSPACE:
+        return prepare(problem)
+    prepare = cache(prepare)
+    steps = [(g, prepare(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
+
+    def launch(tensors: Tensors) -> None:
+        hnd = views(problem, tensors)
+        for group, launch_group in steps:
+            launch_group(group.of_tensors(hnd))
+
+    return launch
