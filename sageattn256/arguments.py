@@ -1,5 +1,6 @@
 """Checks of a call's tensors, and their description for a backend."""
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .errors import UnsupportedError
-from .problem import Operand, Problem
+from .problem import Operand, Problem, Tensors
 from .recipe import HEAD_DIMS
 from .sparse_arguments import Sparse
 
@@ -209,6 +210,22 @@ def _sparsity(
         )
     dense_tokens = range(keys)[sparse.dense_start : sparse.dense_stop]
     return {"density": sparse.density, "dense_tokens": dense_tokens or range(0)}
+
+
+def describe_gradients(problem: Problem, gradients: Tensors, layout: str) -> Problem:
+    """The same call with each tensor's gradient in its place."""
+
+    def like(operand: Operand, x: Tensor) -> Operand:
+        return replace(operand, strides=_operand(as_hnd(x, layout)).strides)
+
+    return replace(
+        problem,
+        q=like(problem.q, gradients.q),
+        k=like(problem.k, gradients.k),
+        v=like(problem.v, gradients.v),
+        out=like(problem.out, gradients.out),
+        aligned=gradients.out.data_ptr() % 16 == 0,
+    )
 
 
 def _operand(x: Tensor) -> Operand:

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import operator
+from . import gradients, operator
 from .arguments import PACKED
-from .errors import UnsupportedError
 from .keywords import resolve
 from .sparse_arguments import BLOCK_SIZE, check_sparse
 
@@ -35,7 +34,7 @@ def sageattn(
     backend: str | None = None,
     **keywords: Any,
 ) -> Any:
-    """Quantized attention, for any head_dim up to 256.
+    """Quantized attention, for any head_dim up to 256. It is differentiable in q, k and v.
 
     Args:
         q, k, v: float16, bfloat16 or float32. K and V may have fewer heads than Q.
@@ -120,7 +119,7 @@ def sageattn_varlen(
 def _as_scale(value: Any) -> float:
     # Prepared calls are looked up by the scale, and a tensor would match whatever it now holds.
     if isinstance(value, Tensor) and value.numel() == 1:
-        _refuse_gradient("sm_scale", value)
+        gradients.wanted("sm_scale", value)
     elif not isinstance(value, (Real, torch.SymFloat)):
         raise TypeError(f"sm_scale must be a number, got {value!r}")
     return float(value)
@@ -135,26 +134,19 @@ def _as_length(name: str, value: Any) -> Any:
     return int(length)
 
 
-def _refuse_gradient(name: str, x: Tensor) -> None:
-    backward = x.requires_grad and torch.is_grad_enabled()
-    if backward or forward_ad.unpack_dual(x).tangent is not None:
-        raise UnsupportedError(
-            f"{name} requires a gradient, which sageattn cannot give; call it under "
-            "torch.no_grad(), or use sageattn256.scaled_dot_product_attention",
-            "gradients required",
-        )
-
-
 def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
     """The operator for whatever traces the call; else its body, which saves the dispatch."""
-    plain, forward_mode = True, forward_ad._current_level >= 0
-    for name, x in (("q", q), ("k", k), ("v", v), ("attn_mask", q if mask is None else mask)):
+    plain, differentiable, forward_mode = True, False, forward_ad._current_level >= 0
+    inputs = (("q", q), ("k", k), ("v", v))
+    for name, x in inputs if mask is None else (*inputs, ("attn_mask", mask)):
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {x!r}")
             plain = False
         if x.requires_grad or forward_mode:
-            _refuse_gradient(name, x)
+            differentiable |= gradients.wanted(name, x)
+    if differentiable:
+        return gradients.attention
     if torch.compiler.is_compiling() or not plain or q.is_meta or _is_recorded():
         return operator.attention
     return operator.run

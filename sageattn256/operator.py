@@ -44,6 +44,9 @@ def run(
         sequences = (len(query_starts) - 1, max_queries, max_keys)
         query_starts = _checked_starts("q", query_starts, q, max_queries)
         key_starts = _checked_starts("k", key_starts, k, max_keys)
+        if return_lse:  # which packed sequences have for the backward pass alone
+            chosen = backends.select(q.device, backend, qk_dtype, pv_dtype, pv_accum_dtype)
+            backends.check_backward(*chosen, q.device, q.shape[-1])
     aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
     shape, dtype, device = q.shape, q.dtype, q.device
     how = (layout, causal, sm_scale, sequences, aligned)
@@ -127,22 +130,17 @@ def _fake(
     return out, _empty_lse(q, layout) if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
-def _refuse_backward(context: object, *gradients: Tensor) -> None:
-    raise RuntimeError("sageattn256::attention has no backward pass")
-
-
 _NAME = "sageattn256::attention"
-torch.library.define(
-    _NAME,
-    "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_starts, Tensor? key_starts, "
+# gradients.py registers its derivative, which takes these too.
+ARGUMENTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? query_starts, Tensor? key_starts, "
     "SymInt max_queries, SymInt max_keys, str layout, bool causal, float? sm_scale, "
     "bool return_lse, str? backend, str? qk_dtype, str? pv_dtype, str? pv_accum_dtype, "
     "Tensor? block_mask=None, int block_q=0, int block_k=0, float? density=None, "
-    "SymInt? dense_start=0, SymInt? dense_stop=0) "
-    "-> (Tensor, Tensor)",
-    tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag),
+    "SymInt? dense_start=0, SymInt? dense_stop=0"
 )
+TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
+torch.library.define(_NAME, f"({ARGUMENTS}) -> (Tensor, Tensor)", tags=TAGS)
 torch.library.impl(_NAME, "default", _implementation)
 torch.library.register_fake(_NAME, _fake)
-torch.library.register_autograd(_NAME, _refuse_backward)
 attention = torch.ops.sageattn256.attention.default

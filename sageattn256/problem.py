@@ -77,7 +77,7 @@ class Tensors(NamedTuple):
     k: Tensor
     v: Tensor
     out: Tensor
-    lse: Tensor | None = None  # contiguous float32 (batch, heads, queries)
+    lse: Tensor | None = None  # contiguous float32, of `out`'s first three axes as HND
     mask: Tensor | None = None
     query_starts: Tensor | None = None  # contiguous int32 (batch + 1), for packed sequences
     key_starts: Tensor | None = None
@@ -85,6 +85,9 @@ class Tensors(NamedTuple):
 
 
 Launch = Callable[[Tensors], None]
+# Takes a call's tensors and their gradients, of which it fills `q`, `k` and `v`. The gradients have
+# a Problem of their own, which differs in the operands' strides.
+BackwardLaunch = Callable[[Tensors, Tensors], None]
 
 
 OPERANDS = ("q", "k", "v", "out", "mask", "block_mask")  # of both Problem and Tensors
@@ -107,4 +110,5 @@ def batches(problem: Problem, tensors: Tensors) -> Iterator[Tensors]:
         if q1 > q0 and k1 > k0:
             own = None if mask is None else mask[i : i + 1, :, : q1 - q0, : k1 - k0]
             rows, keys = slice(q0, q1), slice(k0, k1)
-            yield Tensors(q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], None, own)
+            lse = None if tensors.lse is None else tensors.lse[:, :, rows]
+            yield Tensors(q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows], lse, own)

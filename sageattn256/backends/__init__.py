@@ -10,7 +10,7 @@ import torch
 
 from .. import architectures, cures, recipe
 from ..errors import SetupError, UnsupportedError
-from ..problem import Launch, Problem
+from ..problem import BackwardLaunch, Launch, Problem
 from ..recipe import Precision
 
 
@@ -138,3 +138,23 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     from . import cuda
 
     return cuda.prepare(name, problem, precision)
+
+
+def check_backward(name: str, precision: Precision, device: torch.device, head_dim: int) -> None:
+    """Raise UnsupportedError unless what `select` chose can give gradients."""
+    cure = "call it under torch.no_grad(), or use sageattn256.scaled_dot_product_attention"
+    if name != "reference":
+        message = f"backend {name!r} gives no gradients; {cure}"
+        raise UnsupportedError(message, "gradients required")
+    if precision.qk != "int8":
+        message = f"qk_dtype={precision.qk!r} gives no gradients; use 'int8', or {cure}"
+        raise UnsupportedError(message, "gradients required")
+
+
+def prepare_backward(
+    name: str, problem: Problem, gradient_problem: Problem, precision: Precision
+) -> BackwardLaunch:
+    """`prepare` for the backward pass of a call that `check_backward` has passed."""
+    from . import reference_backward
+
+    return reference_backward.prepare(problem, gradient_problem)

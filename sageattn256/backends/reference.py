@@ -30,13 +30,13 @@ class Masks(NamedTuple):
     block_mask: Tensor | None = None
     block_size: tuple[int, int] = (0, 0)
 
-    def apply(self, logits: Tensor, tile: slice) -> Tensor:
-        """The masked logits of all queries and one tile of keys."""
+    def apply(self, logits: Tensor, tile: slice, rows: slice = slice(0, None)) -> Tensor:
+        """The masked logits of one tile of keys, for these rows."""
         heads, (queries, keys) = logits.shape[1:3], logits.shape[-2:]
-        query = torch.arange(queries, device=logits.device)[:, None]
+        query = torch.arange(queries, device=logits.device)[:, None] + rows.start
         key = torch.arange(keys, device=logits.device) + tile.start
         if self.mask is not None:
-            mask = self.mask[..., tile].unflatten(1, heads)
+            mask = self.mask[..., rows, tile].unflatten(1, heads)
             if mask.dtype == torch.bool:
                 logits = logits.where(mask, -math.inf)
             else:
@@ -77,19 +77,11 @@ def attend(
     unmasked = unmasked_keys(q, k, masks)
 
     # Means and channel scales are exact algebra: they change the rounding error alone.
-    all_queries = q.flatten(2, 3)
-    every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
-    _, q_spread = statistics(all_queries, every, math.inf, recipe.QK_SPREAD_FLOOR)
-    k_mean, k_spread = statistics(k, unmasked, 0, recipe.QK_SPREAD_FLOOR)
+    q8, q_scale, k8, k_scale, k_mean, _ = quantize_pair(q, k, unmasked, precision.qk)
     v_mean, v_spread = statistics(
         v, unmasked, recipe.V_CENTRING[precision.pv], recipe.V_SPREAD_FLOOR
     )
-    # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
-    balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
-
     group = recipe.group_keys(head_dim, KEY_TILE)
-    q8, q_scale = quantize_queries(rotate(q * balance[:, :, None]), precision.qk)
-    k8, k_scale = quantize_keys(rotate((k - k_mean) / balance), unmasked, group, precision.qk)
     v, uncentred = centre_values(v / v_spread, v_mean / v_spread)
     v8, v_scale = quantize_values(v, unmasked & ~uncentred, group, precision.pv)
     k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
@@ -141,6 +133,31 @@ def attend_sparsely(
     out, lse = attend(q.take_along_dim(order[..., None], 2), k, v, masks, scale, precision)
     place = order.argsort()
     return out.take_along_dim(place[..., None], 2), lse.gather(2, place)
+
+
+class Pair(NamedTuple):
+    """Q times `balance`, and K less its mean over `balance`: both rotated and quantized."""
+
+    q8: Tensor
+    q_scale: Tensor
+    k8: Tensor
+    k_scale: Tensor
+    k_mean: Tensor
+    balance: Tensor
+
+
+def quantize_pair(q: Tensor, k: Tensor, unmasked: Tensor, dtype: str) -> Pair:
+    all_queries = q.flatten(2, 3)
+    every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
+    _, q_spread = statistics(all_queries, every, math.inf, recipe.QK_SPREAD_FLOOR)
+    k_mean, k_spread = statistics(k, unmasked, 0, recipe.QK_SPREAD_FLOOR)
+    # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
+    balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
+
+    group = recipe.group_keys(k.shape[-1], KEY_TILE)
+    queries = quantize_queries(rotate(q * balance[:, :, None]), dtype)
+    keys = quantize_keys(rotate((k - k_mean) / balance), unmasked, group, dtype)
+    return Pair(*queries, *keys, k_mean, balance)
 
 
 def unmasked_keys(q: Tensor, k: Tensor, masks: Masks) -> Tensor:

@@ -1,4 +1,4 @@
-"""sageattn as a torch operator: tracing, modes, gradients, threads and repeatability."""
+"""sageattn as a torch operator: tracing, modes, threads and repeatability."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +13,8 @@ from support import (
     on_backends,
     qkv,
 )
-from torch.autograd import forward_ad
 
-from sageattn256 import UnsupportedError, sageattn
+from sageattn256 import sageattn
 
 
 @pytest.fixture
@@ -143,37 +142,6 @@ def test_default_dtype_and_device_change_nothing(backend):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same_bits(out.cpu(), backend.check(*tensors))
-
-
-@every_backend
-@pytest.mark.parametrize("name", ["q", "k", "v", "attn_mask"])
-def test_gradients_are_refused_not_lost(backend, name):
-    tensors = dict(zip("qkv", qkv(), strict=True), attn_mask=normal(150, 333))
-    tensors = {each: backend.put(x).requires_grad_(each == name) for each, x in tensors.items()}
-    with pytest.raises(UnsupportedError, match=f"{name} requires a gradient.*no_grad"):
-        sageattn(**tensors, backend=backend.name)
-    with torch.no_grad():
-        assert not backend.check(**tensors).requires_grad
-
-
-def test_gradients_are_refused_when_compiled(graphs):
-    q, k, v = qkv()
-    with pytest.raises(UnsupportedError, match="q requires a gradient"):
-        torch.compile(sageattn, backend=graphs.compiler)(q.requires_grad_(), k, v)
-
-
-def test_forward_mode_gradients_are_refused():
-    q, k, v = qkv()
-    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="k requires a gradient"):
-        sageattn(q, forward_ad.make_dual(k, torch.ones_like(k)), v)
-
-
-def test_the_operator_itself_has_no_backward_pass():
-    q, k, v = qkv()
-    rest = (None, None, None, 0, 0, "HND", False, None, False, None, None, None, None)
-    out, _ = torch.ops.sageattn256.attention(q.requires_grad_(), k, v, *rest)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
 
 
 def test_parameters_work_without_gradients():
