@@ -17,7 +17,6 @@ using VType = V_TYPE;
 using MaskType = MASK_TYPE;
 constexpr bool kHasMask = HAS_MASK;
 constexpr bool kMaskContiguous = MASK_CONTIGUOUS;  // along the keys
-constexpr bool kAligned = ALIGNED;                 // rows can be moved 16 bytes at a time
 // A bool mask that is the same for all queries of a KV head travels in the keys' scales, and the
 // attention kernel never reads it.
 constexpr bool kMaskOfKeys = MASK_OF_KEYS, kReadsMask = kHasMask && !kMaskOfKeys;

@@ -1,12 +1,7 @@
 // The one argument of every kernel.
 #pragma once
+#include "rows.cuh"
 #include "workspace.cuh"
-
-struct Strides {
-  i64 batch, head, token, channel;  // in elements
-
-  DEVICE i64 of(int b, int h, int t) const { return b * batch + h * head + t * token; }
-};
 
 // The tokens of one batch entry. Packed sequences lie along the token axis.
 struct Sequence {

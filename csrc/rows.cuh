@@ -1,7 +1,14 @@
 // Reading and writing the caller's tensors, eight channels at a time.
 #pragma once
-#include "config.cuh"
 #include "ptx/convert.cuh"
+
+constexpr bool kAligned = ALIGNED;  // rows can be moved 16 bytes at a time
+
+struct Strides {
+  i64 batch, head, token, channel;  // in elements
+
+  DEVICE i64 of(int b, int h, int t) const { return b * batch + h * head + t * token; }
+};
 
 // Eight channels as they lie in memory. Converting them is a step of its own, so that a thread
 // can have many loads in flight.

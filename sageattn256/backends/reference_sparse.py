@@ -123,19 +123,15 @@ def halve(
     """Sort each part along its principal direction, and cut it in two."""
     tokens = _spaced(order, bounds, samples)
     x = features[:, :, None].take_along_dim(tokens[..., None], 3)
-    mean = x.mean(-2, keepdim=True)
-    x = x - mean
-    direction = x.take_along_dim(x.square().sum(-1, keepdim=True).argmax(-2, keepdim=True), -2)
-    for _ in range(sparsity.HALVING_ROUNDS):
-        direction = normalize(direction @ x.mT @ x, dim=-1)
-    reach = (direction @ x.mT).abs().amax(-1, keepdim=True).clamp(min=_TINY**0.5)
+    direction = principal_direction(x - x.mean(-2, keepdim=True))
+    low, high = (direction @ x.mT).aminmax(dim=-1)
 
     position = torch.arange(order.shape[-1], device=order.device).expand_as(order).contiguous()
     after = torch.searchsorted(bounds, position, right=True)  # this many bounds
     part = (after - 1).clamp(0, bounds.shape[-1] - 2)[..., None]
-    mean, direction = (x[..., 0, :].take_along_dim(part, 2) for x in (mean, direction / reach))
-    along = ((features.take_along_dim(order[..., None], 2) - mean) * direction).sum(-1)
-    bins = ((along + 1) * BINS / 2).clamp(0, BINS - 1).long()
+    direction, low, high = (x.take_along_dim(part, 2) for x in (direction[..., 0, :], low, high))
+    along = (features.take_along_dim(order[..., None], 2) * direction).sum(-1, keepdim=True)
+    bins = ((along - low) * BINS / (high - low + 0.01)).clamp(0, BINS - 1).long()[..., 0]
     bins = bins.where((after > 0) & (after < bounds.shape[-1]), 0)  # dense and masked tokens stay
     order = order.gather(-1, (after * BINS + bins).argsort(stable=True))
 
@@ -145,6 +141,14 @@ def halve(
         first, last = start // unit, -(-end // unit)
         middle = ((first + last) // 2 * unit).where(last - first > 1, middle)
     return order, torch.cat([bounds, middle], -1).sort().values
+
+
+def principal_direction(x: Tensor) -> Tensor:
+    """By power iteration, from the token that lies farthest out."""
+    direction = x.take_along_dim(x.square().sum(-1, keepdim=True).argmax(-2, keepdim=True), -2)
+    for _ in range(sparsity.HALVING_ROUNDS):
+        direction = normalize(direction @ x.mT @ x, dim=-1)
+    return direction
 
 
 def pool_weights(logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,25 +1,40 @@
 """Ordering, pooling and choosing, in torch and in CUDA."""
 
 import math
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from sparse_support import attend_selected, clustered
-from support import coin
+from support import Backend, coin
 
+from sageattn256 import arguments
 from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.architectures import ARCHITECTURES
 from sageattn256.backends import reference_sparse
-from sageattn256.backends.sparsity import POOL, Sparsity
+from sageattn256.backends.cuda.selection import Selector
+from sageattn256.backends.cuda.variants import variant_for
+from sageattn256.backends.sparsity import POOL, Selection, Sparsity
+from sageattn256.recipe import Precision
 
 SCALE = 0.125
-every_tile = pytest.mark.parametrize(
-    "tiles", [(192, 128), (128, 128), (128, 64), (64, 64)], ids=str
-)
+every_tile = pytest.mark.parametrize("tiles", [(192, 128), (128, 64), (128, 32), (64, 64)], ids=str)
 
 
-@pytest.fixture(params=["reference"])
+@pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
 def select(request):
-    return reference_sparse.select
+    return reference_sparse.select if request.param == "reference" else select_by_kernels
+
+
+def select_by_kernels(q, k, v, mask, scale, wanted):
+    q, k, v, mask = map(Backend("mma").put, (q, k, v, mask))
+    problem = arguments.describe(q, k, v, mask, "HND", False, scale, None, aligned=True)
+    gpu = ARCHITECTURES[torch.cuda.get_device_capability(q.device)]
+    variant = variant_for(problem, "mma", Precision(), gpu)
+    config = replace(variant.config, cta_q=wanted.cta_q, cta_k=wanted.cta_k)
+    selector = Selector(problem, wanted, replace(variant, config=config))
+    return Selection(*(x.cpu() for x in selector(q, k, v, mask)))
 
 
 def assert_permutation(order):
@@ -131,3 +146,18 @@ def test_a_value_that_is_not_finite_stays_in_its_head(select, spoiled, value):
         assert found[spoiled][:, 0].isnan().any()
     else:
         assert all(x.isfinite().all() for x in found)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("head_dim", "tiles"), [(100, (128, 64)), (128, (192, 128)), (256, (128, 128))], ids=str
+)
+def test_given_their_order_the_kernels_pool_and_choose_as_torch_does(head_dim, tiles):
+    inputs = clustered(2100, head_dim, heads=2, kv_heads=1)
+    q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
+    call = q, k, v, coin(1, 1, 1, 2100, chance=0.9), 0.07, Sparsity(2100, 0.4, *tiles, range(5, 30))
+    found = select_by_kernels(*call)
+    with mock.patch.object(reference_sparse, "halve", lambda *_: (found.order.long(), None)):
+        expected = reference_sparse.select(*call)
+    torch.testing.assert_close(found[1:4], expected[1:4], atol=0.02, rtol=0.02)
+    assert (found.chosen != expected.chosen).float().mean() < 0.03

@@ -34,7 +34,7 @@ _RECIPE_CONSTANTS = (
 )
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -56,9 +56,9 @@ class Variant:
     def __str__(self) -> str:
         words = [self.target, self.backend, f"d{self.head_dim}", str(self.precision)]
         words.append(str(self.config))
-        words.append("+".join(dict.fromkeys(map(_name, self.dtypes))))
+        words.append("+".join(dict.fromkeys(map(dtype_name, self.dtypes))))
         if self.mask_dtype is not None:
-            kind = "key" if self.mask_of_keys else _name(self.mask_dtype)
+            kind = "key" if self.mask_of_keys else dtype_name(self.mask_dtype)
             words.append(f"{'' if self.mask_contiguous else 'strided-'}{kind}-mask")
         return " ".join(words if self.aligned else [*words, "unaligned"])
 
@@ -127,8 +127,8 @@ class Variant:
             **{f"{kernel.upper()}_THREADS": count for kernel, count in self.threads.items()},
             "QUANTIZE_BLOCKS": self.quantize_blocks,
             "Q_IN_REGISTERS": int(self.config.q_in_registers),
-            **{f"{x}_TYPE": _name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
-            "MASK_TYPE": _name(self.mask_dtype or torch.bool),
+            **{f"{x}_TYPE": dtype_name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
+            "MASK_TYPE": dtype_name(self.mask_dtype or torch.bool),
             "HAS_MASK": int(self.mask_dtype is not None),
             "MASK_CONTIGUOUS": int(self.mask_contiguous),
             "MASK_OF_KEYS": int(self.mask_of_keys),

@@ -1,0 +1,117 @@
+// The order of the tokens: dense ones first, masked ones last, and similar keys together.
+#pragma once
+#include "sparse/block.cuh"
+
+// With a mask, one block sorts a KV head. Without, any number of them only count.
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    arrange(const __grid_constant__ SelectionArguments p) {
+  const Head head(p);
+  const int first = p.first_dense_token, dense = p.dense_tokens;
+  int masked = 0;
+  if (p.mask) {
+    auto rank = [&](int token) { return u32(token - first) < dense ? 0 : 1 + head.masked(token); };
+    sort_by_bin(head, {0, p.tokens}, [](int position) { return position; }, rank);
+    masked = sort_counts[2];
+  } else {
+    for (int i = head.block * blockDim.x + threadIdx.x; i < p.tokens; i += head.blocks * blockDim.x)
+      head.order()[i] = i < dense ? first + i : i < first + dense ? i - dense : i;
+  }
+  if (head.block == 0 && threadIdx.x == 0) head.parts()[1] = {dense, p.tokens - masked};
+}
+
+// Where a part is cut, or its end if it lies within a pool.
+DEVICE int middle(Part part) {
+  constexpr u32 kUnits[] = {COMMON_TILE, kCtaQ, kCtaK, kPool};
+  static_assert(kCtaQ >= kCtaK, "the units must be in falling order");
+  UNROLL
+  for (const u32 unit : kUnits) {
+    const u32 first = part.start / unit, last = (part.end + unit - 1) / unit;
+    if (last - first > 1) return (first + last) / 2 * unit;
+  }
+  return part.end;
+}
+
+DEVICE float dot(const Vector& a, const Vector& b) {
+  float sum = 0;
+  UNROLL
+  for (int i = 0; i < kDirections; ++i) sum = fmaf(a[i], b[i], sum);
+  return sum;
+}
+
+DEVICE int dot(uint4 a, uint4 b) {
+  const int half = __dp4a(int(a.x), int(b.x), __dp4a(int(a.y), int(b.y), 0));
+  return __dp4a(int(a.z), int(b.z), __dp4a(int(a.w), int(b.w), half));
+}
+
+// By power iteration from the sample that lies farthest out. Each thread brings two samples.
+DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
+  static_assert(kHalvingRounds <= 3, "a round multiplies by up to 2^30, and none normalizes");
+  Vector x[2], direction;
+  auto mix = [&](float first, float second) {
+    UNROLL
+    for (int i = 0; i < kDirections; ++i) direction[i] = first * x[0][i] + second * x[1][i];
+    sum_across_block(direction);
+  };
+  UNROLL
+  for (int s = 0; s < 2; ++s) {
+    const u32 words[] = {samples[s].x, samples[s].y, samples[s].z, samples[s].w};
+    UNROLL
+    for (int i = 0; i < kDirections; ++i)
+      x[s][i] = static_cast<signed char>(words[i / 4] >> i % 4 * 8);
+  }
+  const float share = ptx::reciprocal(2 * blockDim.x);
+  mix(share, share);
+
+  float distance[2];  // the low bits tell the samples apart
+  UNROLL
+  for (int s = 0; s < 2; ++s) {
+    UNROLL
+    for (int i = 0; i < kDirections; ++i) x[s][i] -= direction[i];
+    const u32 high = __float_as_uint(1 + dot(x[s], x[s])) & ~(2u * kMostThreads - 1);
+    distance[s] = __uint_as_float(high + 2 * threadIdx.x + s);
+  }
+  const float farthest = across_block<Max>(fmaxf(distance[0], distance[1]));
+  mix(distance[0] == farthest, distance[1] == farthest);
+  ROLLED
+  for (int round = 0; round < kHalvingRounds; ++round)
+    mix(dot(x[0], direction), dot(x[1], direction));
+
+  float largest = 1e-24f;
+  UNROLL
+  for (int i = 0; i < kDirections; ++i) largest = fmaxf(largest, fabsf(direction[i]));
+  const float scale = 127 * ptx::reciprocal(largest);
+  auto word = [&](int i) {
+    const float* d = direction + 4 * i;
+    return ptx::pack4<Format::int8>(d[0] * scale, d[1] * scale, d[2] * scale, d[3] * scale);
+  };
+  return make_uint4(word(0), word(1), word(2), word(3));
+}
+
+// One level of halving. A block sorts a part along its principal direction.
+extern "C" __global__ void __launch_bounds__(kMostThreads)
+    halve(const __grid_constant__ SelectionArguments p) {
+  const Head head(p);
+  const int node = head.blocks + head.block;
+  const Part part = head.parts()[node];
+  const int cut = middle(part);
+  if (threadIdx.x < 2)
+    head.parts()[2 * node + threadIdx.x] =
+        threadIdx.x ? Part{cut, part.end} : Part{part.start, cut};
+  if (cut == part.end) return;
+
+  const int* const order = head.order();
+  const uint4* const features = head.features();
+  uint4 samples[2];
+  UNROLL
+  for (int s = 0; s < 2; ++s)
+    samples[s] = features[order[spaced(part, 2 * threadIdx.x + s, 2 * blockDim.x)]];
+  const uint4 direction = principal_direction(samples);
+
+  const float a = dot(samples[0], direction), b = dot(samples[1], direction);
+  const float low = -across_block<Max>(-fminf(a, b)), high = across_block<Max>(fmaxf(a, b));
+  const float scale = kBins * ptx::reciprocal(high - low + 1);
+  auto bin_of = [&](int token) {
+    return min(max(int((dot(features[token], direction) - low) * scale), 0), kBins - 1);
+  };
+  sort_by_bin(head, part, [&](int position) { return order[position]; }, bin_of);
+}
