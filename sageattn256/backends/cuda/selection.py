@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -94,6 +95,12 @@ class SelectionVariant:
         }
         options = [f"{name}={value}" for name, value in defines.items()]
         return nvrtc.build("sparse/select.cu", self.target, options)
+
+
+def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
+    """Those that serve these attention kernels at the default precision."""
+    usual = (variant for variant in attention if variant.precision == recipe.Precision())
+    return list(dict.fromkeys(map(SelectionVariant.serving, usual)))
 
 
 @cache
