@@ -1,0 +1,97 @@
+"""Sparse attention: each density's error and speed, and what a mask of blocks saves."""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ..capture import Capture
+from ..table import render
+from .compare import compare
+from .contenders import KITCHEN, OURS, TORCH, Attend, Contender, ours, torch_default
+from .reports import brief, by_contender, number
+from .settings import Row, Settings
+from .shapes import Shape
+
+SHAPES = [
+    Shape(1, 40, 32760, 128, name="Wan 480p"),
+    Shape(1, 40, 75600, 128, name="Wan 720p"),
+    Shape(1, 18, 16384, 256, name="Ideogram 4"),
+]
+DENSITIES = (0.1, 0.2, 0.3, 0.5)
+# comfy-kitchen's two methods, by what each adds to the arguments of `sol_attn`.
+KITCHEN_METHODS: dict[str, dict[str, int]] = {"Sol-Attn": {}, "Spark": {"key_order_from": 0}}
+
+BLOCKS = Shape(1, 12, 32768, 128)
+BLOCK, BLOCK_SHARE = 128, 0.25
+BY_BLOCKS, EXPANDED = f"{OURS} block_mask", f"{OURS} attn_mask"
+
+_RUNS = (5, 10.0)  # rounds, and milliseconds a run
+_SAMPLE = (32, 512)  # heads and rows that are judged; a few of each have much of the error
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    dense = ours(backend=settings.backend)
+    # Random keys have no order to find, so their error says nothing, and one density will do.
+    densities = DENSITIES if settings.replay else (0.2,)
+    contenders: dict[str, Contender] = {TORCH: torch_default, OURS: dense}
+    for density in densities:
+        contenders[f"{OURS} at {density}"] = ours(backend=settings.backend, density=density)
+    if importlib.util.find_spec("comfy_kitchen"):
+        for method, options in KITCHEN_METHODS.items():
+            for density in densities:
+                contenders[f"{KITCHEN} {method} at {density}"] = partial(
+                    _sol_attn, density, options
+                )
+    for case in settings.cases(SHAPES):
+        yield compare(case, contenders, runs=_RUNS, sample=_SAMPLE)
+    if not settings.replay:
+        for case in settings.cases([BLOCKS]):
+            yield _with_random_blocks(case, dense)
+
+
+def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
+    if case.is_causal or case.attn_mask is not None:
+        raise NotImplementedError("takes no mask")
+    function = importlib.import_module("comfy_kitchen").sol_attn
+    tensors = (x.transpose(1, 2) for x in (case.q, case.k, case.v))
+    call = partial(function, *tensors, scale=case.sm_scale, topk_ratio=density, **options)
+    return lambda: call().transpose(1, 2)
+
+
+def _with_random_blocks(case: Capture, dense: Contender) -> Row:
+    queries, keys = case.q.shape[2], case.k.shape[2]
+    size = math.ceil(queries / BLOCK), math.ceil(keys / BLOCK)
+    draws = torch.rand(size, generator=torch.Generator().manual_seed(0))
+    blocks = (draws < BLOCK_SHARE).to(case.q.device)
+    expanded = blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:queries, :keys]
+
+    def by_blocks(masked: Capture) -> Attend:
+        call = dense(replace(masked, attn_mask=None))
+        return partial(call, block_mask=blocks[None, None], block_size=(BLOCK, BLOCK))
+
+    name = f"{case.layer}, {BLOCK_SHARE:.0%} of the {BLOCK} x {BLOCK} blocks"
+    masked = replace(case, attn_mask=expanded[None, None], layer=name)
+    contenders = {BY_BLOCKS: by_blocks, EXPANDED: dense}
+    return compare(masked, contenders, unmasked={OURS: dense}, runs=_RUNS)
+
+
+def by_density(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if BY_BLOCKS not in row["results"]]
+
+
+def report(rows: list[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        results = row["results"]
+        masked, dense = (results[name].get("ms") for name in (BY_BLOCKS, OURS))
+        cells = (brief(results[name], ratio=False) for name in (BY_BLOCKS, EXPANDED, OURS))
+        return [row["case"], *cells, number(masked and dense and masked / dense, ".2f")]
+
+    tables = [by_contender(by_density(rows))]
+    if lines := [line(row) for row in rows if BY_BLOCKS in row["results"]]:
+        tables.append(render(["Shape", BY_BLOCKS, EXPANDED, OURS, "of the dense time"], lines))
+    return "\n\n".join(tables)
