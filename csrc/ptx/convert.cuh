@@ -18,35 +18,64 @@ DEVICE float unpack(u32 pair, int which) {
   else return to_float(T{u16(pair >> 16 * which)});
 }
 
-DEVICE float clamp_finite(float x) { return -max_nan(-max_nan(x, -kFloatMax), -kFloatMax); }
+DEVICE float clamp(float x, float limit) { return -max_nan(-max_nan(x, -limit), -limit); }
+DEVICE float clamp_finite(float x) { return clamp(x, kFloatMax); }
 
+// For values known to be in range.
+DEVICE u32 pack_halves(float a, float b) {
+  u32 y;
+#if TURING
+  asm("{ .reg .b16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(y)
+      : "f"(a), "f"(b));
+#else
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
+#endif
+  return y;
+}
+
+// Rounds to nearest and saturates; NaN stays.
 template <class T>
 DEVICE u32 pack2(float a, float b) {
+#if TURING
+  if constexpr (kSame<T, bfloat16>) {
+    auto rounded = [](float x) {
+      const u32 bits = __float_as_uint(clamp(x, 0x1.fep127f));
+      return x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fff0000;  // ties go to even
+    };
+    return __byte_perm(rounded(a), rounded(b), 0x7632);
+  } else {
+    return pack_halves(clamp(a, 65504), clamp(b, 65504));
+  }
+#else
   u32 y;
   if constexpr (kSame<T, bfloat16>)
     asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
   else asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
   return y;
+#endif
 }
 
-// For values known to be in range.
-DEVICE u32 pack_halves(float a, float b) {
-  u32 y;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(y) : "f"(b), "f"(a));
-  return y;
+// Rounds to nearest. Where converting would queue behind exp2, MAGIC_ROUNDING multiplies instead:
+// the bits of x times 2^-149 are x rounded, or for a negative x some negative integer.
+template <Format kFormat>
+DEVICE int to_integer(float x) {
+#if MAGIC_ROUNDING
+  if constexpr (kFormat == Format::uint8) return __float_as_int(__fmul_rn(x, 0x1p-149f));
+#endif
+  return __float2int_rn(x);
 }
 
-// Rounds to nearest and saturates. Each pair of integers becomes one machine instruction.
+// Rounds to nearest and saturates. From sm86 on, a pair of integers is one machine instruction.
 template <Format kFormat>
 DEVICE u32 pack4(float a, float b, float c, float d) {
-#define PACK_INTEGERS(type)                             \
-  asm("{ .reg .s32 a, b, c, d; .reg .b32 high;\n"       \
-      "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2;\n" \
-      "cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n" \
-      "cvt.pack.sat." type ".s32.b32 high, d, c, 0;\n"  \
-      "cvt.pack.sat." type ".s32.b32 %0, b, a, high; }" \
-      : "=r"(y)                                         \
-      : "f"(a), "f"(b), "f"(c), "f"(d))
+#define PACK_INTEGERS(type)                                                                    \
+  asm("{ .reg .b32 high;\n"                                                                    \
+      "cvt.pack.sat." type ".s32.b32 high, %4, %3, 0;\n"                                       \
+      "cvt.pack.sat." type ".s32.b32 %0, %2, %1, high; }"                                      \
+      : "=r"(y)                                                                                \
+      : "r"(to_integer<kFormat>(a)), "r"(to_integer<kFormat>(b)), "r"(to_integer<kFormat>(c)), \
+        "r"(to_integer<kFormat>(d)))
   u32 y;
   if constexpr (kFormat == Format::int8) {
     PACK_INTEGERS("s8");

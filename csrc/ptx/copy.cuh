@@ -1,6 +1,7 @@
 // Asynchronous copies from global to shared memory.
 #pragma once
 #include "ptx/sync.cuh"
+#include "ptx/target.cuh"
 
 namespace ptx {
 
@@ -17,6 +18,17 @@ DEVICE void prefetch_to_l2(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
+#if TURING
+// Without cp.async, a copy passes through registers, and is done when it returns.
+DEVICE void copy_16_bytes(u32 to, const void* from) {
+  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = __ldg(static_cast<const uint4*>(from));
+}
+
+DEVICE void commit_copies() {}
+
+template <int kPending>
+DEVICE void wait_for_copies() {}
+#else
 DEVICE void copy_16_bytes(u32 to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -27,5 +39,6 @@ template <int kPending>
 DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
+#endif
 
 }  // namespace ptx

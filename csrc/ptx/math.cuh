@@ -1,5 +1,6 @@
 // Arithmetic instructions, and reductions over a warp's lanes.
 #pragma once
+#include "ptx/target.cuh"
 #include "types.cuh"
 
 namespace ptx {
@@ -25,7 +26,14 @@ DEVICE float reciprocal(float x) {
 // Unlike fmaxf, this passes NaN on.
 DEVICE float max_nan(float a, float b) {
   float y;
+#if TURING
+  asm("{ .reg .pred nan; .reg .f32 most; setp.nan.f32 nan, %1, %2; max.f32 most, %1, %2;\n"
+      "selp.f32 %0, 0f7fffffff, most, nan; }"
+      : "=f"(y)
+      : "f"(a), "f"(b));
+#else
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+#endif
   return y;
 }
 
@@ -36,10 +44,31 @@ DEVICE u32 fma_halves(u32 a, u32 b, u32 c) {
 }
 
 // Reductions of integers over a whole warp.
+#if TURING
+template <class Op>
+DEVICE u32 butterfly(u32 x, Op op) {
+  UNROLL
+  for (int bit = 1; bit < 32; bit *= 2) x = op(x, __shfl_xor_sync(kWholeWarp, x, bit));
+  return x;
+}
+DEVICE u32 warp_sum(u32 x) {
+  return butterfly(x, [](u32 a, u32 b) { return a + b; });
+}
+DEVICE u32 warp_max(u32 x) {
+  return butterfly(x, [](u32 a, u32 b) { return max(a, b); });
+}
+DEVICE u32 warp_min(u32 x) {
+  return butterfly(x, [](u32 a, u32 b) { return min(a, b); });
+}
+DEVICE u32 warp_or(u32 x) {
+  return butterfly(x, [](u32 a, u32 b) { return a | b; });
+}
+#else
 DEVICE u32 warp_sum(u32 x) { return __reduce_add_sync(kWholeWarp, x); }
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(kWholeWarp, x); }
 DEVICE u32 warp_min(u32 x) { return __reduce_min_sync(kWholeWarp, x); }
 DEVICE u32 warp_or(u32 x) { return __reduce_or_sync(kWholeWarp, x); }
+#endif
 
 // Hides where a value came from, so that what follows from it is computed again here instead of
 // being held in registers.

@@ -1,6 +1,10 @@
 // One warp's matrix product: 16 rows by 8 columns, 32 bytes deep. Registers are untyped words.
 #pragma once
+#include "ptx/target.cuh"
 #include "types.cuh"
+#if TURING
+#include "ptx/mma_turing.cuh"
+#endif
 
 namespace ptx {
 
@@ -20,6 +24,7 @@ DEVICE void end_block(u32 any_address) {
                : "memory");
 }
 
+#if !TURING
 // d += a * b. With kHalf, d is two words of float16 pairs; else four of int32 or float32.
 template <Format kFormat, bool kHalf>
 DEVICE void mma(u32* d, const u32* a, const u32* b) {
@@ -54,9 +59,18 @@ DEVICE void mma_16_bit(float* d, const u32* a, const u32* b) {
   else MMA_FLOAT("f16");
 }
 
+// A first operand of several such products. Turing has work to do on it, once for all of them.
+template <class T>
+struct Operand16 {
+  const u32* a;
+
+  DEVICE void multiply(float* d, const u32* b) const { mma_16_bit<T>(d, a, b); }
+};
+
 #undef MMA_FLOAT
 #undef MMA_HALF
 #undef MMA_WIDE
 #undef OPERANDS
+#endif
 
 }  // namespace ptx
