@@ -1,16 +1,41 @@
 """The `hopper` and `mma` backends: the kernels in csrc/."""
 
+from dataclasses import replace
+from functools import partial
+
 import torch
 
 from ...architectures import ARCHITECTURES, BY_TARGET
+from ...errors import UnsupportedError
 from ...problem import Launch, Problem
 from ...recipe import Precision
+from ...runtime import nvrtc
+from .. import selfcheck
+from . import calibration
 from .plan import Plan
-from .variants import variant_for
+from .variants import Variant, variant_for
 
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
+    return checked_plan(problem, variant_in_force(name, problem, precision))
+
+
+def variant_in_force(name: str, problem: Problem, precision: Precision) -> Variant:
     """A name such as "mma:sm_89" compiles that card's configuration for the GPU that is here."""
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(problem.device)]
     backend, _, card = name.partition(":")
-    return Plan(problem, variant_for(problem, backend, precision, gpu, BY_TARGET.get(card)))
+    if gpu.target == "sm_75" and card not in ("", gpu.target):
+        raise UnsupportedError(f"a Turing GPU cannot run {name!r}", "unsupported device")
+    variant = variant_for(problem, backend, precision, gpu, BY_TARGET.get(card))
+    if card or not calibration.applies_to(backend, problem, precision):
+        return variant
+    found = calibration.stored(problem.device).get(variant.head_dim)
+    return replace(variant, config=found or variant.config)
+
+
+def checked_plan(problem: Problem, variant: Variant) -> Launch:
+    plan = partial(Plan, variant=variant)
+    launch = plan(problem)  # first, so that a compiler's error is not taken for a wrong result
+    compiler = "NVRTC {}.{}".format(*nvrtc.version())
+    selfcheck.require(selfcheck.Subject(str(variant), compiler, variant.precision, plan), problem)
+    return launch

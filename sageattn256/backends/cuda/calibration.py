@@ -1,0 +1,47 @@
+"""The configurations that `calibrate` found fastest on a GPU, in the kernel cache.
+
+They hold for one model of GPU and one state of our sources. A damaged entry counts as none.
+"""
+
+import json
+from dataclasses import asdict
+from functools import cache
+
+import torch
+
+from ...problem import Problem
+from ...recipe import Precision
+from ...runtime import cache as disk
+from .. import fingerprint
+from .configuration import Configuration
+
+Calibration = dict[int, Configuration]  # by padded head_dim
+
+
+def applies_to(backend: str, problem: Problem, precision: Precision) -> bool:
+    """Masks and other precisions need other registers, so what was timed says little of them."""
+    dense = problem.mask is None and problem.block_mask is None and problem.density is None
+    return backend == "mma" and precision == Precision() and dense
+
+
+@cache
+def stored(device: torch.device) -> Calibration:
+    """Read once a process, so that a running program's results never change."""
+    content = disk.read(_key(device)) if device.type == "cuda" else None
+    return {width: Configuration(**fields) for width, fields in json.loads(content or "[]")}
+
+
+def store(device: torch.device, calibration: Calibration) -> None:
+    """Replace what is stored. Raises OSError if the cache does not take it."""
+    entries = [(width, asdict(calibration[width])) for width in sorted(calibration)]
+    disk.write(_key(device), json.dumps(entries).encode())
+    stored.cache_clear()
+    if stored(device) != calibration:
+        raise OSError(
+            f"cannot store the calibration in {disk.directory()};"
+            " set the environment variable SAGEATTN256_CACHE to a folder that you can write"
+        )
+
+
+def _key(device: torch.device) -> str:
+    return f"calibration-{fingerprint.digest(fingerprint.gpu(device), fingerprint.sources())}"
