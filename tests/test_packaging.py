@@ -1,9 +1,12 @@
 """The wheel is built from the sdist, as an installer would, and used away from the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 import zipfile
 from pathlib import Path
 
@@ -45,6 +48,55 @@ def test_one_pure_wheel_carries_every_source_and_nothing_else(wheel):
     assert wheel.name.endswith("-py3-none-any.whl")
     assert {name for name in names if ".dist-info/" not in name} == modules | kernels
     assert any(name.endswith("/LICENSE") for name in names)
+
+
+def stand_in(name, version, *requirements):
+    """The files of a distribution that has nothing but its metadata."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
+    lines += [f"Requires-Dist: {requirement}" for requirement in requirements]
+    files = {"METADATA": "\n".join(lines), "WHEEL": "Wheel-Version: 1.0", "RECORD": ""}
+    return stem, {f"{stem}.dist-info/{file}": text for file, text in files.items()}
+
+
+# What builds of torch pin, of the packages that we might ask for.
+PINS = {
+    "2.7.1+cu128": {},  # too old for us, which is no reason to replace it
+    "2.8.0+cu126": {"nvidia-cuda-nvrtc-cu12": "12.6.77", "triton": "3.4.0"},
+    "2.10.0+cu128": {"nvidia-cuda-nvrtc-cu12": "12.8.93", "cuda-bindings": "12.9.4"},
+    "2.11.0+cu130": {"nvidia-cuda-nvrtc": "13.0.88", "cuda-bindings": "13.0.3", "triton": "3.6.0"},
+}
+LATEST = {
+    "torch": "2.14.1",
+    "triton": "3.10.0",
+    "triton-windows": "3.10.0",
+    "cuda-bindings": "13.5.1",
+    "nvidia-cuda-nvrtc": "13.5.0",
+}
+
+
+@pytest.mark.parametrize("torch", PINS)
+def test_no_extra_makes_pip_change_torch_or_what_it_pins(wheel, tmp_path, torch):
+    home, index = tmp_path / "venv", tmp_path / "index"
+    venv.create(home, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": str(home)}))
+    installed = PINS[torch] | {"numpy": "2.0", "safetensors": "0.5", "tqdm": "4.0"}
+    pins = [f"{name}=={version}" for name, version in PINS[torch].items()]
+    for _, files in [stand_in("torch", torch, *pins), *(stand_in(*x) for x in installed.items())]:
+        for name, text in files.items():
+            (site / name).parent.mkdir(exist_ok=True)
+            (site / name).write_text(text)
+    index.mkdir()
+    for stem, files in (stand_in(*x) for x in LATEST.items()):
+        with zipfile.ZipFile(index / f"{stem}-py3-none-any.whl", "w") as archive:
+            for name, text in files.items():
+                archive.writestr(name, text)
+
+    pip = ["-m", "pip", "--isolated", "--python", home, "install", "--quiet", "--dry-run"]
+    sources = ["--no-index", "--find-links", index, f"{wheel}[cu12,cu13,triton]"]
+    report = json.loads(python(*pip, "--report", "-", *sources, cwd=tmp_path, PYTHONPATH=""))
+    changed = {each["metadata"]["name"] for each in report["install"]}
+    assert "sageattn256" in changed and not changed & {"torch", *installed}
 
 
 def test_the_installed_wheel_compiles_a_kernel_from_its_own_sources(wheel, tmp_path):

@@ -15,8 +15,7 @@ from .timing import RUN_MS, describe, surviving
 # Rounds, and milliseconds a run. In short runs all contenders share the GPU's clock, as attention
 # does with the rest of a model. In long ones each gets the clock that its own power draw allows.
 SHORT_RUNS, LONG_RUNS = (15, RUN_MS), (3, 400.0)
-SAMPLED_HEADS = 4
-SAMPLED_QUERIES = 128
+SAMPLE = (4, 128)  # the heads, and the query rows of each, that an error is taken over
 
 
 def compare(
@@ -26,6 +25,7 @@ def compare(
     ceiling: float | None = None,
     unmasked: Mapping[str, Contender] | None = None,
     runs: tuple[int, float] = SHORT_RUNS,
+    sample: tuple[int, int] = SAMPLE,
 ) -> Row:
     """One row of results. Ratios are speed-ups over the first contender.
 
@@ -39,7 +39,7 @@ def compare(
     for name, (contender, inputs) in entries.items():
         try:
             call = contender(inputs)
-            errors[name] = sampled_error(call(), inputs)
+            errors[name] = sampled_error(call(), inputs, sample)
             calls[name] = call
         except Exception as error:  # goes into this contender's cell, and the others go on
             failures[name] = describe(error)
@@ -80,23 +80,25 @@ def operations(case: Capture) -> int:
     return 4 * batch * heads * pairs * head_dim
 
 
-def sampled_error(out: torch.Tensor, case: Capture) -> float | None:
+def sampled_error(
+    out: torch.Tensor, case: Capture, sample: tuple[int, int] = SAMPLE
+) -> float | None:
     """Relative error against float64, on heads and query rows spread from first to last.
 
     None if any of the output is not finite.
     """
     batch, heads, queries, _ = case.q.shape
     _, key_heads, keys, _ = case.k.shape
-    rows = torch.tensor(_spread(queries, SAMPLED_QUERIES), device=out.device)
+    rows = torch.tensor(_spread(queries, sample[1]), device=out.device)
     found, expected = [], []
-    for index in _spread(batch * heads, SAMPLED_HEADS):
+    for index in _spread(batch * heads, sample[0]):
         entry, head = divmod(index, heads)
         key_head = head // (heads // key_heads)
         mask = case.attn_mask
         if mask is not None:
             mask = mask.expand(batch, heads, queries, keys)[entry, head, rows]
-        sample = (case.q[entry, head, rows], case.k[entry, key_head], case.v[entry, key_head])
-        q, k, v = (x[None, None] for x in sample)
+        inputs = (case.q[entry, head, rows], case.k[entry, key_head], case.v[entry, key_head])
+        q, k, v = (x[None, None] for x in inputs)
         exact = exact_attention(
             q,
             k,

@@ -28,7 +28,7 @@ FP8_MAX = 448.0
 
 def is_ours(name: str) -> bool:
     """Whether a contender of this name runs this package."""
-    return not name.startswith(TORCH) and name not in (FA3, FA3_FP8, SAGE, KITCHEN)
+    return not name.startswith((TORCH, FA3, FA3_FP8, SAGE, KITCHEN))
 
 
 def ours(**options: Any) -> Contender:

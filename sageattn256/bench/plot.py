@@ -1,4 +1,4 @@
-"""A picture of the results: TOPS against tokens for the grid, and speed-ups for the rest."""
+"""A picture of the results: TOPS against tokens, error against speed, or else speed-ups."""
 
 import math
 from collections import defaultdict
@@ -11,6 +11,7 @@ from matplotlib.figure import Figure, SubFigure
 from ..files import replacing
 from .results import Results
 from .settings import Row
+from .sparse import by_density
 from .suites import SUITES
 
 Colors = dict[str, tuple[float, ...]]
@@ -29,12 +30,14 @@ def draw(results: Results, path: Path) -> None:
         panels = figure.subfigures(len(suites), 1, height_ratios=inches, squeeze=False)
         for panel, (name, rows) in zip(panels.flat, suites.items(), strict=True):
             panel.suptitle(name, fontweight="bold")
-            (_curves if name == "grid" else _bars)(panel, rows)
+            {"grid": _curves, "sparse": _error_against_speed}.get(name, _bars)(panel, rows)
         with replacing(path) as draft:
             figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
 
 
 def _height(suite: str, rows: list[Row]) -> float:
+    if suite == "sparse":
+        return 4.5
     if suite == "grid":
         return 0.6 + 2.4 * len({row["shape"][1] for row in rows})
     return 1.3 + len(rows) * (0.12 + 0.16 * len(_colors(rows)))
@@ -64,6 +67,25 @@ def _bars(panel: SubFigure, rows: list[Row]) -> None:
     axes.axvline(1, color="black", linewidth=0.6)
     axes.set_xlabel(f"speed-up over {next(iter(colors))}")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def _error_against_speed(panel: SubFigure, rows: list[Row]) -> None:
+    """A line through each method's densities."""
+    rows = by_density(rows)
+    for axes, row in zip(panel.subplots(1, len(rows), squeeze=False).flat, rows, strict=True):
+        methods = defaultdict(list)
+        for name, result in row["results"].items():
+            if result.get("ratio") and result["error"]:
+                method, _, density = name.partition(" at ")
+                point = result["ratio"], 100 * result["error"]
+                methods[method].append(point)
+                axes.annotate(density, point, (4, -9), textcoords="offset points", fontsize=7)
+        for method, points in methods.items():
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=method)
+        axes.set(title=row["case"], xlabel="speed-up over torch", ylabel="error, %", yscale="log")
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.grid(which="both", alpha=0.2)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title="by density")
 
 
 def _curves(panel: SubFigure, rows: list[Row]) -> None:

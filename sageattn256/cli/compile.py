@@ -7,17 +7,27 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from tqdm import tqdm
 
 from ..architectures import ARCHITECTURES, TARGETS
-from ..backends.cuda.variants import Variant, variants
+from ..backends.cuda.selection import selection_variants
+from ..backends.cuda.variants import variants
 from ..runtime import cache, nvrtc
 from .options import CommandError, positive
 
 MOST_JOBS = 61  # that a process pool may have on Windows
+
+
+class Buildable(Protocol):
+    """A variant of any kernel. Its `str` is its name."""
+
+    @property
+    def default(self) -> bool: ...
+
+    def build(self) -> nvrtc.Binary: ...
 
 
 class Outcome(NamedTuple):
@@ -54,7 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Several GPUs may share a target's variants.
-    every = dict.fromkeys(variant for target in _targets(args.arch) for variant in variants(target))
+    every = dict.fromkeys(
+        variant for target in _targets(args.arch) for variant in of_target(target)
+    )
     chosen = [
         variant
         for variant in every
@@ -91,6 +103,11 @@ def run(args: argparse.Namespace) -> int:
     return 1 if failed else 0
 
 
+def of_target(target: str) -> list[Buildable]:
+    attention = variants(target)
+    return [*attention, *selection_variants(attention)]
+
+
 def _targets(asked: list[str] | None) -> list[str]:
     if asked is None:
         capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
@@ -102,7 +119,7 @@ def _targets(asked: list[str] | None) -> list[str]:
     return [target for target in TARGETS if target in asked or "all" in asked]
 
 
-def _build_all(chosen: list[Variant], jobs: int) -> Iterator[Outcome]:
+def _build_all(chosen: list[Buildable], jobs: int) -> Iterator[Outcome]:
     jobs = min(jobs, len(chosen), MOST_JOBS)
     if jobs == 1:
         yield from map(_build, chosen)
@@ -112,7 +129,7 @@ def _build_all(chosen: list[Variant], jobs: int) -> Iterator[Outcome]:
         yield from pool.map(_build, chosen)
 
 
-def _build(variant: Variant) -> Outcome:
+def _build(variant: Buildable) -> Outcome:
     try:
         return Outcome(variant.build().spilled_bytes)
     except nvrtc.OldCompilerError as error:

@@ -12,13 +12,25 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+@pytest.fixture
+def attention_only(monkeypatch):
+    monkeypatch.setattr("sageattn256.cli.compile.of_target", variants)
+
+
+def test_the_kernels_of_density_are_built_too(command, monkeypatch):
+    monkeypatch.setattr(nvrtc, "build", lambda *job: nvrtc.Binary(b"cubin", ""))
+    status, out, _ = command("compile --arch sm_89 --default-only --match d128 --jobs 1")
+    assert status == 0 and "ok   sm_89 mma d128" in out and "ok   sm_89 select d128" in out
+
+
 def test_several_processes_fill_the_cache(command, monkeypatch, cache):
-    monkeypatch.setattr("sageattn256.cli.compile.variants", lambda arch: variants(arch)[:1])
+    monkeypatch.setattr("sageattn256.cli.compile.of_target", lambda arch: variants(arch)[:1])
     status, out, _ = command("compile --arch sm_80 sm_90a --jobs 2")
     assert status == 0 and "2 built and 0 failed" in out
     assert len([path for path in cache.rglob("*") if path.is_file()]) == 2
 
 
+@pytest.mark.usefixtures("attention_only")
 def test_a_compile_error_is_shown_and_the_rest_is_still_built(command, monkeypatch):
     first, *rest = variants("sm_80")
 
@@ -37,7 +49,7 @@ def test_a_compile_error_is_shown_and_the_rest_is_still_built(command, monkeypat
 def test_what_an_old_nvrtc_cannot_build_is_skipped_unless_that_is_all(command, monkeypatch, cache):
     monkeypatch.setattr(nvrtc, "version", lambda: (12, 6))
     monkeypatch.setattr(nvrtc, "_compile", lambda *job: nvrtc.Binary(b"cubin", ""))
-    monkeypatch.setattr("sageattn256.cli.compile.variants", lambda arch: variants(arch)[:1])
+    monkeypatch.setattr("sageattn256.cli.compile.of_target", lambda arch: variants(arch)[:1])
     status, out, _ = command("compile --arch sm_86 sm_120 --jobs 1")
     assert status == 0 and "1 built and 0 failed" in out
     assert "Skipped 1: sm_120 needs NVRTC 12.8, and this is 12.6" in out
@@ -45,6 +57,7 @@ def test_what_an_old_nvrtc_cannot_build_is_skipped_unless_that_is_all(command, m
     assert status == 1 and "needs NVRTC 12.8" in err
 
 
+@pytest.mark.usefixtures("attention_only")
 def test_spills_fail_only_on_request_and_only_in_default_variants(command, monkeypatch):
     monkeypatch.setattr(Variant, "build", lambda variant: SimpleNamespace(spilled_bytes=16))
     defaults = [variant for variant in variants("sm_90a") if variant.default]

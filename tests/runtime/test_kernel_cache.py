@@ -139,9 +139,10 @@ def test_a_full_disk_leaves_no_partial_file(folder, monkeypatch, caplog):
 @pytest.mark.parametrize("chosen", ["", "~/kernels"])
 def test_no_home_directory_only_costs_compiles(tmp_path, monkeypatch, caplog, chosen):
     monkeypatch.setenv("SAGEATTN256_CACHE", chosen)
-    for name in ("HOME", "XDG_CACHE_HOME"):
+    for name in ("HOME", "USERPROFILE", "HOMEPATH", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    if sys.platform != "win32":
+        monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
     monkeypatch.chdir(tmp_path)
     assert_builds_and_warns_once(caplog, "no-home-directory")
     assert not list(tmp_path.iterdir())
@@ -156,10 +157,19 @@ def test_no_home_directory_only_costs_compiles(tmp_path, monkeypatch, caplog, ch
     ],
 )
 def test_the_environment_names_the_folder(monkeypatch, chosen, xdg, expected):
-    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.setenv("USERPROFILE" if sys.platform == "win32" else "HOME", "/home/ada")
     monkeypatch.setenv("XDG_CACHE_HOME", xdg)
     monkeypatch.setenv("SAGEATTN256_CACHE", chosen)
     assert cache.directory() == Path(expected)
+
+
+def test_a_file_that_another_process_is_reading_gives_no_warning(folder, caplog):
+    cache.write("key", b"first")
+    with open(folder / "key", "rb"):  # so that Windows refuses to replace it
+        cache.write("key", b"first")
+        cache.write("key", b"second")
+    assert cache.read("key") == (b"first" if sys.platform == "win32" else b"second")
+    assert not caplog.messages and [file.name for file in folder.iterdir()] == ["key"]
 
 
 RACER = f"""
