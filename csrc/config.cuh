@@ -15,11 +15,16 @@ using QType = Q_TYPE;  // also the output's
 using KType = K_TYPE;
 using VType = V_TYPE;
 using MaskType = MASK_TYPE;
-constexpr bool kHasMask = HAS_MASK;
+constexpr bool kBoolMask = kSame<MaskType, bool>;
+constexpr bool kHasAttnMask = HAS_ATTN_MASK, kHasBlockMask = HAS_BLOCK_MASK;
+constexpr bool kHasMask = kHasAttnMask || kHasBlockMask;
+// With `density`, tokens are read in another order, and tiles of pooled keys follow the keys' own.
+constexpr bool kPooled = POOLED;
+constexpr int kPoolKeys = POOL_KEYS;
 constexpr bool kMaskContiguous = MASK_CONTIGUOUS;  // along the keys
 // A bool mask that is the same for all queries of a KV head travels in the keys' scales, and the
 // attention kernel never reads it.
-constexpr bool kMaskOfKeys = MASK_OF_KEYS, kReadsMask = kHasMask && !kMaskOfKeys;
+constexpr bool kMaskOfKeys = MASK_OF_KEYS, kReadsMask = (kHasAttnMask && !kMaskOfKeys) || kPooled;
 
 constexpr Format kQkFormat = Format::QK_FORMAT;
 constexpr Accumulation kAccumulation = Accumulation::ACCUMULATION;
@@ -41,4 +46,5 @@ constexpr float kQkSpreadFloor = QK_SPREAD_FLOOR, kVSpreadFloor = V_SPREAD_FLOOR
 constexpr float kSpreadNoiseLog2 = SPREAD_NOISE_LOG2;
 constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER_MIN;
 constexpr float kQkScaleFloor = QK_SCALE_FLOOR, kVScaleFloor = V_SCALE_FLOOR;
-constexpr float kMaskedBias = SKIPPED_BIAS;
+constexpr float kMaskedBias = MASKED_BIAS, kSkippedBias = SKIPPED_BIAS;
+constexpr float kUncentredGrowth = UNCENTRED_GROWTH;

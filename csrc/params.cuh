@@ -25,21 +25,31 @@ struct Arguments {
   const MaskType* mask;
   const int* query_starts;  // null unless packed
   const int* key_starts;
+  const bool* block_mask;  // with `density`, the chosen tiles
   u8* workspace;
+  // With `density`; backends/sparsity.py explains them.
+  const int* order;
+  const KType* pooled_k;
+  const VType* pooled_v;
+  const float* pooled_bias;
 
-  Strides q_strides, k_strides, v_strides, out_strides, mask_strides;
+  Strides q_strides, k_strides, v_strides, out_strides, mask_strides, block_strides;
   Region<Tile> tile_region;
   Region<TileScales> scale_region;
   Region<Channels> channel_region;
   Region<Coverage> coverage_region;
+  Region<KeyBits> mask_bit_region;
   Region<u32> unmasked_region;
   Region<Partial> partial_region;
   Region<Counters> counter_region;
   Region<int> runs_done_region;
   int batch, heads, kv_heads, heads_per_kv_head, queries, keys, head_dim;
   int packed_queries, packed_keys;
-  int query_blocks, key_tiles;
+  int query_blocks, key_tiles, pools;         // the tiles include those of pooled keys
   int mask_batches, mask_heads, mask_blocks;  // 1 where the mask broadcasts
+  int mask_rows,
+      first_tile_with_bits;  // a block has one row of a mask that broadcasts over queries
+  int blocks_per_mask_row, tiles_per_mask_column;  // of the block mask
   int unmasked_cleared;  // by the host; if not, each word of unmasked() has one writer
   int unsplit_work_tiles, kv_splits, work_tiles, interleaved_heads;  // see qattn/schedule.cuh
   int early_heads, early_runs, late_runs, prepass_sms;               // see fused/overlap.cuh
@@ -58,8 +68,12 @@ struct Params : Arguments {
   }
 
   DEVICE int kv_head(int head) const { return u32(head) / heads_per_kv_head; }
+  // The token at a position. One beyond the end is never read.
+  DEVICE int token(int b, int kv_head, int position) const {
+    return kPooled ? order[i64(b * kv_heads + kv_head) * keys + min(position, keys - 1)] : position;
+  }
   DEVICE float& lse_of(int b, int head, int query) const {
-    return lse[i64(b * heads + head) * queries + query];
+    return lse[i64(b * heads + head) * queries + token(b, kv_head(head), query)];
   }
 
   // Each packed sequence may waste up to one tile, so its place needs no prefix sum.
@@ -80,9 +94,12 @@ struct Params : Arguments {
   DEVICE int& runs_done(int batch_head) const { return at(runs_done_region)[batch_head]; }
 
   DEVICE Coverage* coverage(int b, int head, int block) const {
-    const i64 batch_head = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
-    return at(coverage_region) +
-           (batch_head * mask_blocks + min(block, mask_blocks - 1)) * key_tiles;
+    return at(coverage_region) + mask_block(b, head, block) * key_tiles;
+  }
+  DEVICE KeyBits& mask_bits(int b, int head, int block, int tile, int row) const {
+    const int first = kPooled ? first_tile_with_bits : 0;
+    const i64 index = mask_block(b, head, block) * (key_tiles - first) + (tile - first);
+    return at(mask_bit_region)[index * mask_rows + min(row, mask_rows - 1)];
   }
 
   // A bit for each key that some query attends to.
@@ -97,6 +114,10 @@ struct Params : Arguments {
   template <class T>
   DEVICE T* at(Region<T> region) const {
     return reinterpret_cast<T*>(workspace + region.offset);
+  }
+  DEVICE i64 mask_block(int b, int head, int block) const {
+    const i64 batch_head = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
+    return batch_head * mask_blocks + min(block, mask_blocks - 1);
   }
   static DEVICE int clamp(int x, int limit) { return max(0, min(x, limit)); }
 };
@@ -118,7 +139,8 @@ struct Rows {
     const u32 period = interleaved ? p.interleaved_heads : p.query_blocks;
     const u32 batch_head = interleaved ? in_order + index % period : index / period;
     b = batch_head / p.heads, head = batch_head % p.heads, kv_head = p.kv_head(head);
-    first_query = (p.query_blocks - 1 - (interleaved ? index / period : index % period)) * kCtaQ;
+    const int rank = interleaved ? index / period : index % period;
+    first_query = (kPooled ? rank : p.query_blocks - 1 - rank) * kCtaQ;
     sequence = p.sequence(b);
   }
   DEVICE int count() const { return min(kCtaQ, sequence.queries - first_query); }
@@ -126,10 +148,13 @@ struct Rows {
   // The channels to read: none of a row beyond the end, which is then zeros.
   DEVICE int width(const Params& p, int row) const { return row < count() ? p.head_dim : 0; }
   DEVICE const Channels& channels(const Params& p) const { return p.channels(b, kv_head); }
+  DEVICE int token(const Params& p, int row) const {
+    return sequence.query_start + p.token(b, kv_head, first_query + row);
+  }
   DEVICE const QType* query(const Params& p, int row) const {
-    return p.q + p.q_strides.of(b, head, sequence.query_start + first_query + row);
+    return p.q + p.q_strides.of(b, head, token(p, row));
   }
   DEVICE QType* output(const Params& p, int row) const {
-    return p.out + p.out_strides.of(b, head, sequence.query_start + first_query + row);
+    return p.out + p.out_strides.of(b, head, token(p, row));
   }
 };

@@ -41,4 +41,5 @@ constexpr float kLn2 = 0.6931471805599453f;
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000); }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+DEVICE u32 lowest_bits(int count) { return __funnelshift_lc(~0u, 0, max(count, 0)); }  // up to 32
 DEVICE int lane_index() { return threadIdx.x % 32; }

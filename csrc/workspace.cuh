@@ -1,6 +1,6 @@
 // What the pre-pass leaves for the attention kernel.
 #pragma once
-#include "config.cuh"
+#include "scales.cuh"
 
 // A matrix as the tensor cores want it in shared memory: slabs of at most 128 bytes a row, whose
 // 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
@@ -33,21 +33,6 @@ struct Tile {
   VTile v;
 };
 
-struct alignas(16) GroupScales {
-  float k, v_log2, v_inverse;
-  u16 k_uneven, v_uneven;  // the group's keys have scales of their own
-};
-
-struct KeyScales {
-  static constexpr u16 kMasked = 0x8000;  // k's sign, under kMaskOfKeys
-  bfloat16 k, v;                          // NaN for a token that is not finite
-};
-
-struct TileScales {
-  GroupScales group[kGroups];
-  KeyScales key[kCtaK];
-};
-
 struct alignas(16) QueryFactors {
   u16 bits[kDim];  // they balance Q; in the type that it is rotated in
 };
@@ -66,12 +51,18 @@ struct alignas(16) Channels {
 };
 
 // What a mask does to a block of queries and a tile of keys.
+// Only classify_mask knows `negligible`: all biases are at most kSkippedBias, but not all -inf.
 enum class Coverage : u8 { empty, full, mixed, negligible };
+
+// One query's part of a mixed tile: a bit for each key that it attends to.
+struct alignas(kCtaK / 8) KeyBits {
+  u32 words[kCtaK / 32];
+};
 
 // One row's attention over a part of the keys.
 struct alignas(16) Partial {
   float mean[kDim];
-  float row_max, row_sum;
+  float row_max, row_sum, uncentred_sum;
 };
 
 // The statistics kernel clears these.

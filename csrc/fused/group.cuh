@@ -13,31 +13,48 @@ struct Run {
   u32 begin, end;  // in keys, as far as the sequence has tiles
   Sequence sequence;
   const u32* unmasked;
+  u32 first_pooled;  // under kPooled
 
   DEVICE Run(const Params& p, u32 batch_head, u32 index, u32 runs) {
     b = batch_head / p.kv_heads, kv_head = batch_head % p.kv_heads;
     sequence = p.sequence(b);
     first_tile = p.first_tile(b, kv_head, sequence);
     if (kHasMask) unmasked = ptx::opaque(p.unmasked(b, kv_head));
-    const u32 groups = ceil_div(sequence.keys, kCtaK) * kGroups;
+    const u32 tiles = ceil_div(sequence.keys, kCtaK),
+              groups = (kPooled ? p.key_tiles : tiles) * kGroups;
+    first_pooled = tiles * kCtaK;
     const u32 share = groups / runs, longer = groups % runs;
     begin = (index * share + min(index, longer)) * kGroupKeys;
     end = begin + (share + (index < longer)) * kGroupKeys;
   }
 
-  DEVICE bool is_unmasked(u32 key) const { return !kHasMask || unmasked[key / 32] >> key % 32 & 1; }
+  DEVICE bool is_pooled(u32 key) const { return kPooled && key >= first_pooled; }
+  // A pooled key's place among all heads'. Those beyond the end repeat the last one.
+  DEVICE i64 pool(const Params& p, u32 key) const {
+    return i64(b * p.kv_heads + kv_head) * p.pools + min(key - first_pooled, p.pools - 1);
+  }
+  DEVICE bool is_unmasked(u32 key) const {
+    return !kHasMask || is_pooled(key) || unmasked[key / 32] >> key % 32 & 1;
+  }
 };
 
 // Reads a thread's channels of K or V.
 template <class T>
 struct Tokens {
+  const Params& p;
+  const Run& run;
+  const T* pooled;
   Row<T> first;
   u64 stride;  // in bytes
   u32 last;
 
-  DEVICE Tokens(const T* x, const Strides& strides, const Run& run, int channel, int head_dim)
-      : first(x + strides.of(run.b, run.kv_head, run.sequence.key_start), strides.channel, channel,
-              head_dim),
+  DEVICE Tokens(const Params& p, const Run& run, const T* x, const Strides& strides,
+                const T* pooled, int channel)
+      : p(p),
+        run(run),
+        pooled(pooled + channel),
+        first(x + strides.of(run.b, run.kv_head, run.sequence.key_start), strides.channel, channel,
+              p.head_dim),
         stride(strides.token * sizeof(T)),
         last(run.sequence.keys - 1) {
     first.start = ptx::opaque(first.start);
@@ -46,8 +63,13 @@ struct Tokens {
   // Keys beyond the end repeat the last one. The attention kernel masks them.
   DEVICE Row<T> operator[](u32 key) const {
     Row<T> row = first;
-    const u8* token = reinterpret_cast<const u8*>(first.start) + min(key, last) * stride;
-    row.start = reinterpret_cast<const T*>(ptx::opaque(token));
+    if (run.is_pooled(key)) {
+      row.start = pooled + run.pool(p, key) * p.head_dim, row.stride = 1;
+    } else {
+      const u32 token = p.token(run.b, run.kv_head, min(key, last));
+      const u8* start = reinterpret_cast<const u8*>(first.start) + token * stride;
+      row.start = reinterpret_cast<const T*>(ptx::opaque(start));
+    }
     return row;
   }
 };
@@ -70,23 +92,27 @@ struct alignas(16) Sizes {
   }
 };
 
+struct KeySize {
+  u32 bits;    // of its largest magnitude
+  bool alone;  // it may share no scale
+};
+
 // The scale of one key of a group. The lanes of a warp take the 32 keys that its own lie among.
 struct KeyScale {
-  bool even;       // the whole group has this scale
-  bfloat16 value;  // rounded up; NaN for a token that is not finite
-  float inverse;
+  bool even;   // the whole group has this scale
+  float size;  // that it is made for
+  float value;
 
-  template <int kParts>
-  DEVICE KeyScale(const Run& run, Sizes<kParts>& sizes, u32 first_key, int key, float limit,
-                  float floor, bool zero_stays) {
+  template <class SizeOf>
+  DEVICE KeyScale(SizeOf size_of, int key, float limit, float floor) {
     u32 most = 0, least = kWholeWarp;
     float mean = 0;
     UNROLL
     for (int word = 0; word < kGroupKeys / 32; ++word) {
-      const int i = 32 * word + lane_index();
-      const u32 size = sizes.whole(first_key, i);
-      most = max(most, size), least = min(least, run.is_unmasked(first_key + i) ? size : 0);
-      mean += __uint_as_float(size) * (1.f / kGroupKeys);
+      const KeySize each = size_of(32 * word + lane_index());
+      most = max(most, each.bits), least = min(least, each.alone ? 0 : each.bits);
+      mean += __uint_as_float(each.bits) * (1.f / kGroupKeys);
+      if (kGroupKeys == 32 || word == key / 32) size = __uint_as_float(each.bits);
     }
     const float largest = __uint_as_float(ptx::warp_max(most));
     const float smallest = __uint_as_float(ptx::warp_min(least));
@@ -95,14 +121,18 @@ struct KeyScale {
     even = (largest > 0) & (largest < infinity()) &
            (ptx::warp_sum(share) >= u32(kOne / kUnevenOverMean)) &
            (largest <= kUnevenOverMin * smallest);
-
-    const float size = even ? largest : __uint_as_float(sizes.whole(first_key, key));
-    const u32 exact = __float_as_uint(fmaxf(size * (1 / limit), floor));
-    value = {u16(zero_stays && size == 0 ? 0
-                 : size < infinity()     ? (exact + 0xffff) >> 16
-                                         : 0x7fc0)};
-    inverse = ptx::reciprocal(ptx::to_float(value));
+    if (even) size = largest;
+    value = fmaxf(size * (1 / limit), floor);
   }
 
-  DEVICE float inverse_of(int key) const { return __shfl_sync(kWholeWarp, inverse, key); }
+  // As bfloat16, rounded so that no value exceeds the limit. NaN for a token that is not finite.
+  DEVICE bfloat16 stored() const { return finite_or_nan(__float_as_uint(value) + 0xffff); }
+  DEVICE bfloat16 stored_inverse() const {
+    return finite_or_nan(__float_as_uint(ptx::flushed_reciprocal(value)));
+  }
+
+ private:
+  DEVICE bfloat16 finite_or_nan(u32 bits) const {
+    return {u16(size < infinity() ? bits >> 16 : 0x7fc0)};
+  }
 };

@@ -3,7 +3,7 @@
 #include "fused/quantize_qk.cuh"
 #include "fused/statistics.cuh"
 #include "fused/transpose_pad_permute.cuh"
-#if HAS_MASK
+#if HAS_ATTN_MASK || HAS_BLOCK_MASK
 #include "fused/classify_mask.cuh"
 #endif
 

@@ -65,7 +65,7 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
   auto key = [&](int r) { return warp / kParts * 16 + lane / 4 + 8 * r; };
   const u32 scaled_key = warp / (2 * kParts) * 32 + lane_index();
 
-  const Tokens<KType> tokens(p.k, p.k_strides, run, channel, p.head_dim);
+  const Tokens<KType> tokens(p, run, p.k, p.k_strides, p.pooled_k, channel);
   Octet<KType> raw[2][2];
   auto load = [&](u32 first_key) {
     UNROLL
@@ -93,20 +93,30 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
     for (int r = 0; r < 2; ++r) sizes.part(first_key, key(r), part) = token_size(x, r);
     __syncthreads();
 
-    const KeyScale scale(run, sizes, first_key, scaled_key, kQkLimit, kQkScaleFloor, false);
+    auto size_of = [&](int i) {
+      return KeySize{sizes.whole(first_key, i), !run.is_unmasked(first_key + i)};
+    };
+    const KeyScale scale(size_of, scaled_key, kQkLimit, kQkScaleFloor);
+    const float inverse = ptx::flushed_reciprocal(ptx::to_float(scale.stored()));
     const int tile = run.first_tile + first_key / kCtaK, place = first_key % kCtaK;
     UNROLL
     for (int r = 0; r < 2; ++r)
-      store_channels(p.tile(tile).k, place + key(r), 64 * part, x, r, scale.inverse_of(key(r)));
+      store_channels(p.tile(tile).k, place + key(r), 64 * part, x, r,
+                     __shfl_sync(kWholeWarp, inverse, key(r)));
     if (warp % (2 * kParts)) continue;
     const bool masked = kMaskOfKeys && !run.is_unmasked(first_key + scaled_key);
     TileScales& scales = p.scales(tile);
-    scales.key[place + scaled_key].k = {u16(scale.value.bits | masked * KeyScales::kMasked)};
+    scales.k.of_key(place + scaled_key) = scale.stored().bits | masked * TileScales::kSign;
     if (threadIdx.x == 0) {
       GroupScales& group = scales.group[place / kGroupKeys];
-      group.k = ptx::to_float(scale.value), group.k_uneven = !scale.even;
+      group.k = ptx::to_float(scale.stored()), group.k_flags = !scale.even * GroupScales::kByKey;
     }
   }
+}
+
+// A thread's channels of a query: eight of every 32.
+DEVICE Row<QType> query_row(const Params& p, const Rows& rows, int row) {
+  return {rows.query(p, row), p.q_strides.channel, 4 * first_column(), rows.width(p, row)};
 }
 
 // The LSE starts as what taking out K's mean removes from the row's logits.
@@ -116,7 +126,7 @@ DEVICE void start_lse(const Params& p, const Rows& rows, int row) {
   ROLLED
   for (int r = 0; r < 2; ++r) {
     const int own = row + row_in_fragment(r);
-    const Row<QType> source(rows.query(p, own), p.q_strides.channel, channel, rows.width(p, own));
+    const Row<QType> source = query_row(p, rows, own);
     float shift = 0, mean[8];
     UNROLL_BY(2)
     for (int first = 0; first < kDim; first += 32) {
@@ -139,12 +149,9 @@ struct QueryRows {
   Row<QType> sources[2];
   Octet<QType> raw[kBlocks][2];
 
-  static DEVICE Row<QType> source(const Params& p, const Rows& rows, int row) {
-    return {rows.query(p, row), p.q_strides.channel, 4 * first_column(), rows.width(p, row)};
-  }
   DEVICE QueryRows(const Params& p, const Rows& rows, int row)
-      : sources{source(p, rows, row + row_in_fragment(0)),
-                source(p, rows, row + row_in_fragment(1))} {
+      : sources{query_row(p, rows, row + row_in_fragment(0)),
+                query_row(p, rows, row + row_in_fragment(1))} {
     UNROLL
     for (int block = 0; kAtOnce && block < kBlocks; ++block) load(block);
   }

@@ -187,11 +187,11 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
     return;
   }
 
-  int count = sequence.keys;
-  const int key = kHasMask
-                      ? sample_unmasked_key(shared, p.unmasked(b, kv_head), sequence.keys, count)
-                      : sampled_rank(c, count);
-  const int samples = min(count, kSamples), token = sequence.key_start + key;
+  int count = 0, key;
+  if (kHasMask) key = sample_unmasked_key(shared, p.unmasked(b, kv_head), sequence.keys, count);
+  // If all keys are behind a finite bias they still get the weight, so then any is sampled.
+  if (count == 0) count = sequence.keys, key = sampled_rank(c, count);
+  const int samples = min(count, kSamples), token = sequence.key_start + p.token(b, kv_head, key);
   if (blockIdx.x % 3 == 1) {
     if (c < samples) shared.offset[c] = p.k_strides.of(b, kv_head, token);
     const Channel k = measure<Centring::all>(shared, p.k, p.k_strides.channel, p.head_dim, samples,

@@ -14,14 +14,14 @@
 // A warp takes 32 keys by 32 channels, and a thread four keys by eight channels.
 DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
   constexpr int kParts = kDim / 32;
-  __shared__ Sizes<kParts> sizes;
+  __shared__ Sizes<kParts> centred_sizes, uncentred_sizes;
   const u32 thread = ptx::opaque(threadIdx.x) % kGroupThreads, warp = thread / 32;
   const u32 part = warp % kParts, octet = thread % 4;
   const u32 quad = warp / kParts * 8 + thread % 32 / 4, channel = 32 * part + 8 * octet;
   auto key = [&](int i) { return quad / 4 * 16 + quad % 4 * 2 + i % 2 + i / 2 * 8; };
   const u32 scaled_key = warp / kParts * 32 + lane_index();
 
-  const Tokens<VType> tokens(p.v, p.v_strides, run, channel, p.head_dim);
+  const Tokens<VType> tokens(p, run, p.v, p.v_strides, p.pooled_v, channel);
   Octet<VType> raw[4];
   auto load = [&](u32 first_key) {
     UNROLL
@@ -45,17 +45,46 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
     for (int i = 0; i < 32; ++i)
       x[i % 4][i / 4] = raw[i % 4][i / 4] * factor[i / 4] + offset[i / 4];
     if (first_key + kGroupKeys < run.end) load(first_key + kGroupKeys);
-    float size[4] = {};
+    float centred[4] = {}, uncentred[4] = {};
     UNROLL
-    for (int i = 0; i < 32; ++i) size[i % 4] = ptx::max_nan(size[i % 4], fabsf(x[i % 4][i / 4]));
-    sizes.part(first_key, key(octet), part) = scatter_across_lanes<MaxNan>(size);
+    for (int i = 0; i < 32; ++i) {
+      const float value = x[i % 4][i / 4];
+      centred[i % 4] = ptx::max_nan(centred[i % 4], fabsf(value));
+      uncentred[i % 4] = fmaxf(uncentred[i % 4], fabsf(value - offset[i / 4]));
+    }
+    centred_sizes.part(first_key, key(octet), part) = scatter_across_lanes<MaxNan>(centred);
+    uncentred_sizes.part(first_key, key(octet), part) = scatter_across_lanes<Max>(uncentred);
     __syncthreads();
 
-    // A scale of zero takes a token of zeros out of P, so that it adds not even a rounding error.
-    const KeyScale scale(run, sizes, first_key, scaled_key, kVLimit, kVScaleFloor, true);
+    // A key that centring would enlarge, as it would an attention sink, stays uncentred.
+    u32 flags = 0, own_sign = 0;
+    auto size_of = [&](int i) {
+      const float centred = __uint_as_float(centred_sizes.whole(first_key, i));
+      const float uncentred = __uint_as_float(uncentred_sizes.whole(first_key, i));
+      const bool stays = centred > kUncentredGrowth * uncentred;
+      const float size = stays ? uncentred : centred;
+      if (stays) flags |= GroupScales::kUncentred;
+      if (!(size > 0 && size < 0x1p56f)) flags |= GroupScales::kByKey;
+      if (stays && i == scaled_key) own_sign = TileScales::kSign;
+      return KeySize{__float_as_uint(size), stays || !run.is_unmasked(first_key + i)};
+    };
+    const KeyScale scale(size_of, scaled_key, kVLimit, kVScaleFloor);
+    const bfloat16 stored = {
+        u16((scale.size == 0 ? TileScales::kOfZeros : scale.stored_inverse().bits) | own_sign)};
+    const float own_inverse = ptx::to_float(stored);
+    flags = ptx::warp_or(flags);
+    if (flags & GroupScales::kUncentred) {
+      load_floats(offset, offsets + channel);
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        if (!__shfl_sync(kWholeWarp, own_sign, key(i))) continue;
+        UNROLL
+        for (int c = 0; c < 8; ++c) x[i][c] -= offset[c];
+      }
+    }
     UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float inverse = scale.inverse_of(key(i));
+      const float inverse = fabsf(__shfl_sync(kWholeWarp, own_inverse, key(i)));
       UNROLL
       for (int c = 0; c < 8; ++c) {
         x[i][c] = x[i][c] * inverse + kVOffset;
@@ -79,11 +108,15 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
     }
     if (part) continue;
     TileScales& scales = p.scales(tile);
-    scales.key[place + scaled_key].v = scale.value;
+    const bool pooled = run.is_pooled(first_key);
+    const float bias = pooled ? p.pooled_bias[run.pool(p, first_key + scaled_key)] * kLog2E : 0;
+    scales.v_inverse.of_key(place + scaled_key) = stored.bits;
+    scales.v_log2.of_key(place + scaled_key) =
+        PerKey::from_log2(TileScales::bounded_log2(own_inverse) + fmaxf(bias, 0));
     if (threadIdx.x == 0) {
       GroupScales& group = scales.group[place / kGroupKeys];
-      group.v_log2 = ptx::log2(ptx::to_float(scale.value));
-      group.v_inverse = scale.inverse, group.v_uneven = !scale.even;
+      group.v_log2 = -ptx::log2(fabsf(own_inverse)), group.v_inverse = own_inverse;
+      group.v_flags = flags | (pooled || !scale.even) * GroupScales::kByValue;
     }
   }
 }

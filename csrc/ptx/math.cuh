@@ -23,6 +23,13 @@ DEVICE float reciprocal(float x) {
   return y;
 }
 
+// Zero where the result would be denormal, which makes it one instruction.
+DEVICE float flushed_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Unlike fmaxf, this passes NaN on.
 DEVICE float max_nan(float a, float b) {
   float y;

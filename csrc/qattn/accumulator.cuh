@@ -1,49 +1,86 @@
-// The running sum of P times V over tiles, for a thread's two rows.
+// O, the running sum of P times V over tiles, for a thread's two rows.
 //
-// Each tile's product starts from zero and is merged here: integer products have a scale for each
-// tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls check_max(), begin_tile(),
-// then accumulate() for each chunk of channels. After normalize(), mean(i) is the weighted mean of
-// quantized V, and the sum of the weights is row_sum * exp2(row_max) / kPLimit.
+// Each tile's product starts from zero and is added here: integer products have a scale for each
+// tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls check_max(),
+// add_uncentred() unless it is plain, begin_tile(), then accumulate() for each chunk of channels.
+// After normalize(), mean(i) is the weighted mean of quantized V, and the sum of the weights is
+// row_sum * exp2(row_max) / kPLimit.
 #pragma once
 #include "qattn/softmax.cuh"
+
+// The online softmax's state.
+struct RowSums {
+  float row_max[2] = {-kFloatMax, -kFloatMax};
+  float row_sum[2] = {};  // one thread's share, until normalize()
+  // The uncentred keys' part of the row sum. To save a register, a lane keeps one row's, in full.
+  float uncentred_sum = 0;
+
+  static DEVICE int own_row() { return ptx::opaque(threadIdx.x) % 2; }
+  DEVICE float uncentred_sum_of(int r) const {
+    return __shfl_sync(kWholeWarp, uncentred_sum, r, 2);
+  }
+
+  // Returns the factor that this puts on all sums.
+  DEVICE float raise_max(int r, float candidate) {
+    const float new_max = fmaxf(row_max[r], candidate), rescale = ptx::exp2(row_max[r] - new_max);
+    row_max[r] = new_max, row_sum[r] *= rescale;
+    if (r == own_row()) uncentred_sum *= rescale;
+    return rescale;
+  }
+  DEVICE float weight_of(const Probabilities& p, int r) const {
+    return ptx::exp2(p.tile_max[r] - row_max[r]);
+  }
+  // Once the row max covers this tile.
+  DEVICE void add_uncentred_sum(const Probabilities& p) {
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float sum = across_lanes<Sum, 4>(p.uncentred_sum[r]) * weight_of(p, r);
+      if (r == own_row()) uncentred_sum += sum;
+    }
+  }
+};
 
 template <bool kInHalves>
 struct OutputAccumulator;
 
 template <>
-struct OutputAccumulator<false> {
+struct OutputAccumulator<false> : RowSums {
   // Lifts integer products, which read as multiples of 2^-149, well into the normal range.
   static constexpr float kBoost = kIntegerPv ? 0x1p80f : 1, kUnboost = kIntegerPv ? 0x1p69f : 1;
-  float o[kDim / 2] = {};
-  float row_max[2] = {-kFloatMax, -kFloatMax}, row_sum[2] = {}, offsets[2] = {};
+  float o[kDim / 2] = {}, offsets[2] = {};
   float tile_weight[2], weight[2];
   bool needs_rescale;
 
-  // The row_max only has to keep the sums in range, so it moves, and they are rescaled, rarely.
+  // Lazy rescaling: the row max rises, and O is rescaled, only when a weight would exceed 2^16.
   DEVICE void check_max(const Probabilities& p) {
     UNROLL
-    for (int r = 0; r < 2; ++r) tile_weight[r] = ptx::exp2(p.tile_max[r] - row_max[r]);
+    for (int r = 0; r < 2; ++r) tile_weight[r] = weight_of(p, r);
     needs_rescale = __any_sync(
         kWholeWarp, fmaxf(tile_weight[0] * p.p_scale[0], tile_weight[1] * p.p_scale[1]) > 0x1p16f);
   }
 
-  DEVICE void begin_tile(const Probabilities& p) {
-    if (needs_rescale) {
-      const bool empty =
-          __all_sync(kWholeWarp, row_sum[0] == 0 && row_sum[1] == 0);  // the first tile
-      float rescale[2];
-      UNROLL
-      for (int r = 0; r < 2; ++r) {
-        const float new_max = fmaxf(row_max[r], p.tile_max[r] + ptx::log2(p.p_scale[r]));
-        rescale[r] = ptx::exp2(row_max[r] - new_max);
-        row_max[r] = new_max, tile_weight[r] = ptx::exp2(p.tile_max[r] - new_max);
-        row_sum[r] *= rescale[r], offsets[r] *= rescale[r];
-      }
-      if (!empty) {
-        UNROLL
-        for (int i = 0; i < kDim / 2; ++i) o[i] *= rescale[row_of(i)];
-      }
+  DEVICE void rescale(const Probabilities& p) {
+    const bool first_tile = __all_sync(kWholeWarp, row_sum[0] == 0 && row_sum[1] == 0);
+    float factor[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      factor[r] = raise_max(r, p.tile_max[r] + ptx::log2(p.p_scale[r]));
+      tile_weight[r] = weight_of(p, r), offsets[r] *= factor[r];
     }
+    if (first_tile) return;
+    UNROLL
+    for (int i = 0; i < kDim / 2; ++i) o[i] *= factor[row_of(i)];
+  }
+
+  DEVICE void add_uncentred(const Probabilities& p) {
+    if (!p.has_uncentred_keys()) return;
+    if (needs_rescale) rescale(p);
+    needs_rescale = false;
+    add_uncentred_sum(p);
+  }
+
+  DEVICE void begin_tile(const Probabilities& p) {
+    if (needs_rescale) rescale(p);
     UNROLL
     for (int r = 0; r < 2; ++r) {
       weight[r] = tile_weight[r] * p.p_scale[r] * kBoost;
@@ -77,24 +114,25 @@ struct OutputAccumulator<false> {
 // In float16. The tiles' weights add up to at most one `unit`, so the sum stays below the largest
 // product of a single tile, which fits.
 template <>
-struct OutputAccumulator<true> {
+struct OutputAccumulator<true> : RowSums {
   u32 o[kDim / 4] = {};
-  float row_max[2] = {-kFloatMax, -kFloatMax}, row_sum[2] = {}, mass[2] = {}, unit[2] = {};
-  float share[2];
+  float mass[2] = {}, unit[2] = {}, share[2];
   u32 weight[2];
   bool needs_rescale;
 
   DEVICE void check_max(const Probabilities& p) {
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const float new_max = fmaxf(row_max[r], p.tile_max[r]);
-      const float rescale = ptx::exp2(row_max[r] - new_max),
-                  tile_weight = ptx::exp2(p.tile_max[r] - new_max);
-      row_max[r] = new_max, share[r] = tile_weight * p.p_scale[r];
-      row_sum[r] = row_sum[r] * rescale + tile_weight * p.tile_sum[r];
+      const float rescale = raise_max(r, p.tile_max[r]), tile_weight = weight_of(p, r);
+      row_sum[r] += tile_weight * p.tile_sum[r];
+      share[r] = tile_weight * p.p_scale[r];
       mass[r] = mass[r] * rescale + share[r], unit[r] *= rescale;
     }
     needs_rescale = __any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1]);
+  }
+
+  DEVICE void add_uncentred(const Probabilities& p) {
+    if (p.has_uncentred_keys()) add_uncentred_sum(p);
   }
 
   DEVICE void begin_tile(const Probabilities&) {

@@ -7,53 +7,82 @@
 DEVICE void mask_out(float& logit) { logit = -infinity(); }
 DEVICE void mask_out(u32& score) { score = __float_as_uint(-infinity()); }
 
-template <class Logit, class T>
-DEVICE void apply_entry(Logit& logit, T entry) {
-  if constexpr (kSame<T, bool>) {
-    if (!entry) mask_out(logit);
-  } else {
-    // The lowest float times log2(e) would overflow, and it must stay apart from -inf.
-    const float bias = ptx::to_float(entry);
-    logit = bias == -infinity() ? bias : ptx::max_nan(bias * kLog2E + logit, -kFloatMax);
-  }
+DEVICE void add_bias(float& logit, float bias) {
+  // The lowest float times log2(e) would overflow, and it must stay apart from -inf.
+  logit = bias == -infinity() ? bias : ptx::max_nan(bias * kLog2E + logit, -kFloatMax);
 }
 
-// `row` is the fragment's first within the block. For a tile that adds no bias, `logits` may be raw
-// scores. Masked ones are replaced, never added to, so that nothing a masked key holds gets
-// through.
-template <class Logit>
-DEVICE void apply_mask(const Params& p, const Rows& rows, int row, const TilePlace& place,
-                       Logit (&logits)[kScores]) {
-  constexpr bool kAdditive = !kSame<MaskType, bool>;
-  const int key = place.first_key + first_column();
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const int query = min(rows.first_query + row + row_in_fragment(r), rows.sequence.queries - 1);
-    const int visible = (p.causal ? min(rows.sequence.keys, query + 1) : rows.sequence.keys) - key;
-    if (kReadsMask && (!kAdditive || kSame<Logit, float>) && place.reads_mask) {
-      const i64 stride = kMaskContiguous ? 1 : p.mask_strides.channel;
-      const MaskType* mask = p.mask + p.mask_strides.of(rows.b, rows.head, query) + key * stride;
+// One tile's mask, for a thread's scores. It can be made while those are being multiplied.
+struct TileMask {
+  const Params& p;
+  const Rows& rows;
+  const int first_row;  // the fragment's, within the block
+  const TilePlace place;
+  u32 visible[2] = {};  // a bit for each score of a row
+
+  DEVICE TileMask(const Params& p, const Rows& rows, int first_row, const TilePlace& place)
+      : p(p), rows(rows), first_row(first_row), place(place) {
+    if (!place.masked()) return;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const bool has_bits = kBoolMask && place.reads_mask;
+      KeyBits bits;
+      if (has_bits)
+        bits = p.mask_bits(rows.b, rows.head, rows.first_query / kCtaQ, place.first_key / kCtaK,
+                           row(r));
+      const int keys = rows.sequence.keys, query = rows.first_query + row(r);
+      const int end = (p.causal ? min(keys, query + 1) : keys) - place.first_key;
+      UNROLL
+      for (int w = 0; w < kCtaK / 32; ++w) {
+        u32 word = has_bits ? bits.words[w] : ~0u;
+        if (place.on_edge) word &= lowest_bits(end - 32 * w);
+        visible[r] |= (word >> first_column() & 0x03030303) << 2 * w;
+      }
+    }
+  }
+
+  // Rows beyond the end repeat the last one.
+  DEVICE int row(int r) const { return min(first_row + row_in_fragment(r), rows.count() - 1); }
+  DEVICE bool is_visible(int i) const {
+    return visible[row_of(i)] & 1u << (column_of(i) % 32 + column_of(i) / 32 * 2);
+  }
+
+  // For a tile that adds no bias, `logits` may be raw scores. Masked ones are replaced, never added
+  // to, so that nothing a masked key holds gets through.
+  template <class Logit>
+  DEVICE void apply(Logit (&logits)[kScores]) const {
+    if (!place.masked()) return;
+    if constexpr (!kBoolMask && kSame<Logit, float>) {
+      if (place.adds_bias()) add_biases<MaskType>(logits);
+      if (!place.on_edge) return;
+    }
+    UNROLL
+    for (int i = 0; i < kScores; ++i)
+      if (!is_visible(i)) mask_out(logits[i]);
+  }
+
+  template <class T>
+  DEVICE void add_biases(float (&logits)[kScores]) const {
+    const i64 stride = kMaskContiguous ? 1 : p.mask_strides.channel;
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const T* mask = reinterpret_cast<const T*>(p.mask) +
+                      p.mask_strides.of(rows.b, rows.head, rows.first_query + row(r)) +
+                      (place.first_key + first_column()) * stride;
       // Few biases at a time, for want of registers. The first span the row, so the rest hit L1.
       UNROLL
       for (int first = 0; first < 8; ++first) {
         if (row_of(first) != r) continue;
         UNROLL
         for (int i = first; i < kScores; i += 8) {
-          MaskType entry = {};
-          if (column_of(i) < visible) entry = mask[column_of(i) * stride];
-          apply_entry(logits[i], entry);
+          T entry = {};
+          if (is_visible(i)) entry = mask[column_of(i) * stride];
+          add_bias(logits[i], ptx::to_float(entry));
         }
-        if constexpr (kAdditive && kSame<Logit, float>) {
-          UNROLL
-          for (int i = first; i < kScores; i += 8) ptx::pin(logits[i]);
-          ptx::schedule_fence();
-        }
+        UNROLL
+        for (int i = first; i < kScores; i += 8) ptx::pin(logits[i]);
+        ptx::schedule_fence();
       }
     }
-    if (place.on_edge) {
-      UNROLL
-      for (int i = 0; i < kScores; ++i)
-        if (row_of(i) == r && column_of(i) >= visible) mask_out(logits[i]);
-    }
   }
-}
+};

@@ -2,13 +2,21 @@
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/mma.cuh"
-#include "qattn/mask.cuh"
 #include "qattn/output.cuh"
 
 static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragments of 16 rows");
 constexpr int kFragments = kWarpQ / 16, kThreads = ATTENTION_THREADS;
 static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
+
+// Ping-pong, for a block that has an SM to itself: the second half of its warps runs half a tile
+// behind the first, so that each half's softmax hides behind the other's Q times K. A tile then has
+// two barriers. The first half fetches K and the second V, each just as its buffer comes free.
+constexpr bool kPingPong = PING_PONG;
+static_assert(!kPingPong || kStages == 2, "the halves alternate between two stages");
+constexpr int kCopyThreads = kPingPong ? kThreads / 2 : kThreads;
+DEVICE bool runs_behind() { return kPingPong && threadIdx.x >= kThreads / 2; }
+DEVICE void sync_block() { ptx::barrier_sync(0, kThreads); }  // the halves meet at different places
 
 struct Stage {
   Tile tile;
@@ -26,12 +34,13 @@ DEVICE u32 thread_index() { return kFragments > 1 ? ptx::opaque(threadIdx.x) : t
 // Each warp copies one stretch, so that its addresses differ by small constants.
 template <class T>
 DEVICE void start_copy(T& to, const T& from) {
-  constexpr int kSteps = ceil_div(sizeof(T), 16 * kThreads);
-  const u32 thread = thread_index(), first = 16 * (thread / 32 * 32 * kSteps + thread % 32);
+  constexpr int kSteps = ceil_div(sizeof(T), 16 * kCopyThreads);
+  const u32 thread = kPingPong ? thread_index() % kCopyThreads : thread_index();
+  const u32 first = 16 * (thread / 32 * 32 * kSteps + thread % 32);
   const u8* source = reinterpret_cast<const u8*>(&from) + first;
   UNROLL
   for (int at = 0; at < 512 * kSteps; at += 512)
-    if (sizeof(T) % (16 * kThreads) == 0 || first + at < sizeof(T))
+    if (sizeof(T) % (16 * kCopyThreads) == 0 || first + at < sizeof(T))
       ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at);
 }
 
@@ -113,7 +122,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 1)
+extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     mma_attention(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) u8 memory[];
   Stage* const stages = reinterpret_cast<Stage*>(memory);
@@ -124,8 +133,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const WorkTile own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  // For later: the main loop has no registers for the work tile, nor with two fragments for its
-  // range.
+  // The main loop has no registers for these; for the range, only with one fragment a warp.
   __shared__ WorkTile work;
   __shared__ TileRange kept_range;
   if (threadIdx.x == 0) work = own;
@@ -145,8 +153,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   int tile = range.skip_empty(range.begin), ahead = tile;
   auto fetch = [&](int stage) {
     if (ahead < range.end) {
-      start_copy(stages[stage].tile, p.tile(range.stored + ahead));
-      start_copy(stages[stage].scales, p.scales(range.stored + ahead));
+      const Tile& from = p.tile(range.stored + ahead);
+      if (!kPingPong) start_copy(stages[stage].tile, from);
+      else if (runs_behind()) start_copy(stages[stage].tile.v, from.v);
+      else start_copy(stages[stage].tile.k, from.k);
+      if (!kPingPong || runs_behind())
+        start_copy(stages[stage].scales, p.scales(range.stored + ahead));
       ahead = range.skip_empty(ahead + 1);
     }
     ptx::commit_copies();
@@ -155,33 +167,39 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
 
   Accumulator results[kFragments];
+  if (runs_behind()) sync_block();
   for (int stage = 0; tile < range.end; tile = range.skip_empty(tile + 1)) {
     ptx::wait_for_copies<kStages - 2>();
-    __syncthreads();  // this stage has arrived, and every warp has left the one before
+    sync_block();  // this stage has arrived, and every warp has left the one before
     fetch(stage ? stage - 1 : kStages - 1);
 
     u32 scores[kFragments][kScores];
     UNROLL
     for (int i = 0; i < kFragments * kScores; ++i)
-      scores[i / kScores][i % kScores] = __float_as_uint(softmax::kScoreBias);
+      scores[i / kScores][i % kScores] = __float_as_uint(kScoreBias);
     queries.multiply(scores, q, row(0), stages[stage].tile.k);
+    if (kPingPong) sync_block();
 
     const TilePlace place = range.place(tile, work.rows);
     Probabilities probabilities[kFragments];
     UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      auto mask = [&](auto& logits) {
-        if (place.masked()) apply_mask(p, work.rows, row(f), place, logits);
-      };
-      softmax::of_tile(
-          scores[f], stages[stage].scales, q_scales[f], place, [] {}, mask, probabilities[f],
-          [&] { results[f].check_max(probabilities[f]); });
+      const Softmax softmax(stages[stage].scales, q_scales[f], place);
+      if (__builtin_expect(softmax.is_plain, true)) {
+        probabilities[f] = softmax.by_group(scores[f]);
+        results[f].check_max(probabilities[f]);
+      } else {
+        probabilities[f] = softmax.general(scores[f], TileMask(p, work.rows, row(f), place));
+        results[f].check_max(probabilities[f]);
+        results[f].add_uncentred(probabilities[f]);
+      }
       results[f].begin_tile(probabilities[f]);
     }
 
     add_values(results, probabilities, stages[stage].tile.v);
     if (++stage == kStages) stage = 0;
   }
+  if (kPingPong && !runs_behind()) sync_block();
   UNROLL
   for (int f = 0; f < kFragments; ++f)
     store_result(p, WorkTile(work), work.rows.channels(p).v, row(f), results[f]);

@@ -1,4 +1,5 @@
-// Writing results: a whole work tile's to the output, a split's to the workspace for merge_splits.
+// Writing results: a whole work tile's to the output, a KV split's to the workspace for
+// merge_splits.
 #pragma once
 #include "ptx/sync.cuh"
 #include "qattn/accumulator.cuh"
@@ -13,9 +14,11 @@ struct ValueChannels {
     load_floats(mean, all.mean + first);
     load_floats(spread, all.spread + first);
   }
-  DEVICE void restore(float (&x)[8]) const {
+  // The mean returns by the centred keys' share of the weight.
+  DEVICE void restore(float (&x)[8], float row_sum, float uncentred_sum) const {
+    const float centred_share = 1 - uncentred_sum * ptx::reciprocal(row_sum);
     UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i];
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i] * centred_share;
   }
 };
 
@@ -39,6 +42,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
     for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
   };
 
+  const float uncentred_sum[2] = {result.uncentred_sum_of(0), result.uncentred_sum_of(1)};
   float x[8];
   if (work.split >= 0) {
     result.normalize();
@@ -47,6 +51,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
       if (!exists(r)) continue;
       Partial& partial = p.partial(work.split, row + row_in_fragment(r));
       partial.row_max = result.row_max[r], partial.row_sum = result.row_sum[r];
+      partial.uncentred_sum = uncentred_sum[r];
       UNROLL
       for (int part = 0; part < kDim / 32; ++part) {
         gather(x, part, r);
@@ -71,7 +76,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
     UNROLL
     for (int r = 0; r < 2; ++r) {
       gather(x, part, r);
-      values[part % kAhead].restore(x);
+      values[part % kAhead].restore(x, result.row_sum[r], uncentred_sum[r]);
       store_octet(out[r], 32 * part, left(r), x);
     }
     if (part + kAhead < kParts) values[part % kAhead].load(spreads, channel(part + kAhead));
@@ -89,8 +94,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
 constexpr int kMergeRows = MERGE_THREADS / (kDim / 8);
 static_assert(kCtaQ % kMergeRows == 0, "a block merges rows of one work");
 
-// Merges the KV splits of split work tiles by their log-sum-exp. A thread takes eight channels of a
-// row.
+// Merges KV splits by their log-sum-exp. A thread takes eight channels of a row.
 extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     merge_splits(const __grid_constant__ Params p) {
   const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
@@ -102,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
 
   ValueChannels values;
   values.load(rows.channels(p).v, channel);
-  float row_max = -kFloatMax, row_sum = 0, x[8] = {};
+  float row_max = -kFloatMax, row_sum = 0, uncentred_sum = 0, x[8] = {};
   UNROLL_BY(4)
   for (int part = 0; part < p.kv_splits; ++part) {
     const Partial& partial = p.partial(block * p.kv_splits + part, row);
@@ -110,14 +114,15 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     load_floats(mean, partial.mean + channel);
     const bool fully_masked = partial.row_sum == 0;
     const float new_max = fmaxf(row_max, partial.row_max), rescale = ptx::exp2(row_max - new_max);
-    const float weight = partial.row_sum * ptx::exp2(partial.row_max - new_max);
+    const float factor = ptx::exp2(partial.row_max - new_max), weight = partial.row_sum * factor;
+    uncentred_sum = uncentred_sum * rescale + partial.uncentred_sum * factor;
     row_max = new_max, row_sum = row_sum * rescale + weight;
     UNROLL
     for (int i = 0; i < 8; ++i) x[i] = x[i] * rescale + (fully_masked ? 0 : mean[i] * weight);
   }
   UNROLL
   for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(row_sum);
-  values.restore(x);
+  values.restore(x, row_sum, uncentred_sum);
   UNROLL
   for (int i = 0; i < 8; ++i) x[i] = row_sum == 0 ? 0 : x[i];
   store_octet(rows.output(p, row), channel, p.head_dim, x);

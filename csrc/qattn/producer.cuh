@@ -1,7 +1,7 @@
 // The ring of stages in Hopper's shared memory, and the warp that fills it.
 //
-// The producer draws work tiles from a counter. It sends a boundary, then the work tile's tiles,
-// and after the last work tile one more boundary.
+// The producer draws work tiles from a counter. For each it sends a boundary, then the tiles of
+// keys, and after the last one more boundary.
 #pragma once
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
@@ -12,7 +12,7 @@ struct alignas(8) StageInfo {
   u32 flags;
   int first_key;
   static constexpr u32 kOnEdge = 1, kReadsMask = 2, kOneGroup = 4;  // as in TilePlace
-  static constexpr u32 kLast = 8;   // no tile of this work tile follows
+  static constexpr u32 kLast = 8;   // no more keys of this work tile follow
   static constexpr u32 kDone = 16;  // no work tile follows this boundary
 
   static DEVICE StageInfo of_tile(const TilePlace& place, bool last) {
@@ -45,9 +45,10 @@ struct Shared {
   // kStages work tiles ahead of a consumer that still reads the one before those.
   WorkTile work_tiles[kStages + 2];
 
+  TileScales scales[kStages];
+
   alignas(1024) QTile q;  // the swizzle repeats every 1024 bytes
   Stage stages[kStages];
-  TileScales scales[kStages];
 
   DEVICE WorkTile& work(u32 count) { return work_tiles[count % (kStages + 2)]; }
 };

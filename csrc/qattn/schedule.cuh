@@ -1,11 +1,11 @@
 // How the work is cut into work tiles.
 //
 // A block of queries of one head is one work tile. Those from `unsplit_work_tiles` on, which would
-// leave most of the GPU idle in the last wave, are cut into `splits` KV splits by their keys.
+// leave most of the GPU idle in the last wave, are each cut into `kv_splits` KV splits.
 //
-// Heads go one after the other, so that their tiles stay in the L2 cache. In each, later queries go
-// first, since under a causal mask they take longest. The last `interleaved_heads` take turns block
-// by block, so that the call ends on short work tiles.
+// Heads go one after the other, so that their keys stay in the L2 cache. In each, the longest work
+// tiles go first: a causal mask's later queries, or `density`'s dense ones. The last
+// `interleaved_heads` alternate block by block, so that the call ends on short work tiles.
 #pragma once
 #include "params.cuh"
 
@@ -17,11 +17,11 @@ struct TilePlace {
   bool one_group;  // the keys end in its first group
 
   DEVICE bool masked() const { return on_edge || reads_mask; }
-  DEVICE bool adds_bias() const { return !kSame<MaskType, bool> && reads_mask; }
+  DEVICE bool adds_bias() const { return !kBoolMask && reads_mask; }
 };
 
 struct WorkTile {
-  int split;  // negative for a whole work tile
+  int split;  // among all KV splits; negative for a whole work tile
   Rows rows;
 
   WorkTile() = default;
@@ -43,6 +43,7 @@ struct TileRange {
     const int keys = rows.sequence.keys;
     begin = 0;
     end = ceil_div(p.causal ? min(keys, rows.first_query + kCtaQ) : keys, kCtaK);
+    if (kPooled) end = p.key_tiles;
     inner = (p.causal ? min(keys, rows.first_query + 1) : keys) / kCtaK;
     if (work.split >= 0) {
       const u32 part = u32(work.split) % p.kv_splits,
@@ -53,13 +54,20 @@ struct TileRange {
     if (kHasMask) coverage = p.coverage(rows.b, rows.head, rows.first_query / kCtaQ);
   }
 
-  // The first tile from this one on that the mask does not hide; at least `end` if there is none.
+  // The first tile from this one on that is not empty; at least `end` if there is none. The whole
+  // warp calls it.
   DEVICE int skip_empty(int tile) const {
-    while (kHasMask && tile < end && coverage[tile] == Coverage::empty) ++tile;
+    for (; kHasMask && tile < end; tile += 32) {
+      const int own = tile + lane_index();
+      const u32 found = __ballot_sync(kWholeWarp, own < end && coverage[own] != Coverage::empty);
+      if (found) return tile + __ffs(found) - 1;
+    }
     return tile;
   }
   DEVICE TilePlace place(int tile, const Rows& rows) const {
-    return {tile * kCtaK, tile >= inner, kReadsMask && coverage[tile] == Coverage::mixed,
-            tile * kCtaK + kGroupKeys >= rows.sequence.keys};
+    const int first_key = tile * kCtaK, keys = rows.sequence.keys;
+    if (kPooled && first_key >= keys) return {first_key, false, true, false};
+    return {first_key, tile >= inner, kReadsMask && !kPooled && coverage[tile] == Coverage::mixed,
+            first_key + kGroupKeys >= keys};
   }
 };

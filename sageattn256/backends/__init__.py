@@ -128,7 +128,7 @@ def select(
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     """Do all the work of a call that does not depend on its data, compiling included."""
-    if name != "reference" and (problem.block_mask or problem.density):
+    if name == "triton" and (problem.block_mask or problem.density):
         raise UnsupportedError(
             "backend 'triton' takes no block_mask or density; 'hopper', 'mma' and 'reference' do",
             "sparse attention in Triton",

@@ -10,14 +10,17 @@ from ...errors import UnsupportedError
 from ...problem import Launch, Problem
 from ...recipe import Precision
 from ...runtime import nvrtc
-from .. import selfcheck
+from .. import head_groups, selfcheck
 from . import calibration
-from .plan import Plan
+from .plan import Plan, workspace_bytes
 from .variants import Variant, variant_for
 
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
-    return checked_plan(problem, variant_in_force(name, problem, precision))
+    variant = variant_in_force(name, problem, precision)
+    sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
+    size = partial(workspace_bytes, variant=variant, sms=sms)
+    return head_groups.bounded(problem, size, partial(checked_plan, variant=variant))
 
 
 def variant_in_force(name: str, problem: Problem, precision: Precision) -> Variant:

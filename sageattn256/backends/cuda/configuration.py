@@ -15,9 +15,11 @@ class Configuration:
     warp_q: int
     stages: int  # key tiles in shared memory
     q_in_registers: bool = False  # mma.sync only; else Q is read from shared memory for each tile
+    ping_pong: bool = False  # mma.sync only: half the warps run half a tile behind the others
 
     def __str__(self) -> str:
-        return f"{self.cta_q}x{self.cta_k}w{self.warp_q}s{self.stages}{'r' * self.q_in_registers}"
+        flags = "r" * self.q_in_registers + "p" * self.ping_pong
+        return f"{self.cta_q}x{self.cta_k}w{self.warp_q}s{self.stages}{flags}"
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,31 @@ class Kernel:
     precision: Precision
     causal: bool = False
     masked: bool = False
+    block_size: tuple[int, int] = (0, 0)  # of a block mask
 
 
 def choose(card: Architecture, kernel: Kernel) -> Configuration:
+    return _within_blocks(_for_dense_call(card, kernel), kernel)
+
+
+def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
+    """Tiles that divide a block mask's blocks, so that each is skipped or computed as a whole."""
+    rows, keys = kernel.block_size
+    if keys % chosen.cta_k:
+        chosen = replace(chosen, cta_k=64)
+    if rows % chosen.cta_q == 0:
+        return chosen
+    if rows % 128 == 0:
+        return replace(chosen, cta_q=128)
+    if kernel.backend == "mma":
+        return replace(chosen, cta_q=64, warp_q=16, ping_pong=False)
+    # Two such blocks share an SM and its shared memory.
+    if kernel.head_dim == 256:
+        return Configuration(64, 64, 16, 2)
+    return replace(chosen, cta_q=64, stages=3)
+
+
+def _for_dense_call(card: Architecture, kernel: Kernel) -> Configuration:
     return _hopper(kernel) if kernel.backend == "hopper" else _mma(card, kernel)
 
 
@@ -54,4 +78,4 @@ def _mma(card: Architecture, kernel: Kernel) -> Configuration:
     chosen = Configuration(128, 64, 16, 2, q_in_registers=kernel.precision.pv == "fp16")
     if card.target == "sm_90a":  # two such blocks fit an SM, and a mask needs Q's registers
         return replace(chosen, cta_q=64, q_in_registers=chosen.q_in_registers or not kernel.masked)
-    return chosen
+    return replace(chosen, ping_pong=True)  # one block fills an SM

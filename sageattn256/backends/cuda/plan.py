@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ...problem import Problem, Tensors
 from ...runtime import driver
+from ..sparsity import POOL, Sparsity
 from .schedule import Work, schedule
-from .structs import POINTERS, REGIONS, Params
+from .selection import Selector, selection_bytes
+from .structs import REGIONS, Params
 from .variants import MERGE_ROWS, Variant
 
 # Groups of keys in a run. Short runs even out a short kernel, and long ones start less often.
@@ -44,32 +46,51 @@ def describe(problem: Problem, variant: Variant, sms: int) -> Params:
         causal=problem.causal,
         scale=problem.scale,
     )
-    if problem.mask is not None:
-        strides = p.mask_strides = problem.mask.strides
-        p.mask_batches = p.batch if strides[0] or problem.packed else 1
-        p.mask_heads = p.heads if strides[1] else 1
-        p.mask_blocks = p.query_blocks if strides[2] else 1
-        one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads and not problem.packed
-        p.unmasked_cleared = not one_writer
+    if problem.density:
+        p.pools, p.first_tile_with_bits = _ceil_div(p.keys, POOL), p.key_tiles
+        p.key_tiles += _ceil_div(p.pools, tiles.cta_k)
+    if problem.mask or variant.sparsity:
+        _describe_masks(p, problem, variant)
     _spread_work(p, problem, variant, sms)
     return p
+
+
+def _describe_masks(p: Params, problem: Problem, variant: Variant) -> None:
+    if problem.mask:
+        p.mask_strides = problem.mask.strides
+    if problem.block_mask:
+        p.block_strides = problem.block_mask.strides
+        p.blocks_per_mask_row = problem.block_size[0] // variant.config.cta_q
+        p.tiles_per_mask_column = problem.block_size[1] // variant.config.cta_k
+    if problem.density:  # the chosen tiles are a contiguous block mask
+        row = p.first_tile_with_bits
+        p.block_strides = (p.heads * p.query_blocks * row, p.query_blocks * row, row, 1)
+        p.blocks_per_mask_row = p.tiles_per_mask_column = 1
+    varies = [p.mask_strides[axis] or p.block_strides[axis] for axis in range(3)]
+    p.mask_batches = p.batch if varies[0] or problem.packed else 1
+    p.mask_heads = p.heads if varies[1] else 1
+    p.mask_blocks = p.query_blocks if varies[2] else 1
+    p.mask_rows = min(p.queries, variant.config.cta_q) if p.mask_strides[2] else 1
+    one_writer = p.mask_blocks == 1 and p.mask_heads <= p.kv_heads
+    p.unmasked_cleared = not one_writer or problem.packed or variant.sparsity is not None
 
 
 def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> None:
     # KV splits may take half the memory of K's and V's tiles, which bounds the whole workspace.
     room = _stored_tiles(p, problem, variant) * variant.element_bytes["Tile"] // 2
+    split_bytes = min(p.queries, variant.config.cta_q) * variant.element_bytes["Partial"]
     work = Work(
         kv_heads=p.batch * p.kv_heads,
         blocks=p.batch * p.heads * p.query_blocks,
         keys=p.keys,
-        sms=sms,
-        most_splits=room
-        // (min(p.queries, variant.config.cta_q) * variant.element_bytes["Partial"]),
-        uneven=problem.causal or problem.packed,
+        sms=sms * variant.attention_blocks,
+        most_splits=room // split_bytes,
+        uneven=problem.causal or problem.packed or variant.sparsity is not None,
     )
-    # Narrower heads are quantized no faster apart, and packed sequences hide their amount of work.
-    may_overlap = variant.backend == "hopper" and variant.head_dim == 256 and not problem.packed
-    chosen = schedule(work, may_overlap and variant.quantize_blocks > 1)
+    # Narrower heads are quantized no faster apart, and the cost model must know the amount of work.
+    may_overlap = variant.backend == "hopper" and variant.head_dim == 256
+    work_is_known = not (problem.packed or variant.sparsity)
+    chosen = schedule(work, may_overlap and work_is_known and variant.quantize_blocks > 1)
     p.unsplit_work_tiles, p.kv_splits = work.blocks - chosen.split_blocks, chosen.splits
     p.work_tiles = p.unsplit_work_tiles + chosen.split_blocks * chosen.splits
     # Two waves of causal blocks take as long as the longest block.
@@ -95,7 +116,7 @@ def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
 def _functions(variant: Variant, device: int) -> dict[str, Any]:
     kernels = {"statistics": 0, "quantize_kv": 0, "merge_splits": 0}
     kernels[f"{variant.backend}_attention"] = variant.shared_bytes
-    if variant.mask_dtype is not None:
+    if variant.mask_dtype or variant.sparsity:
         kernels["classify_mask"] = 0
     return driver.load(variant.build().cubin, device, kernels)
 
@@ -110,8 +131,8 @@ class _Arguments(ctypes.Structure):
     _fields_ = (("first", ctypes.c_uint64), ("params", Params))
 
 
-# Fills in `first` and the pointers of Params, which are all that changes from call to call.
-_set_pointers = struct.Struct(f"{1 + len(POINTERS)}Q").pack_into
+# Fills in `first`, and the pointers of Params that every call has: its tensors and its workspace.
+_set_pointers = struct.Struct(f"{2 + len(Tensors._fields)}Q").pack_into
 
 
 class Plan:
@@ -127,19 +148,25 @@ class Plan:
         self._arguments = bytes(_Arguments(params=p))
         self._steps = _steps(p, variant, problem.device.index, gpu.multi_processor_count)
         self._overlap = gpu.major >= 9
+        wanted = _sparsity(problem, variant)
+        self._select = wanted and Selector(problem, wanted, variant)
         self._chains: dict[int, driver.Chain] = {}
 
     def __call__(self, tensors: Tensors) -> None:
-        q, k, v, out, lse, mask, query_starts, key_starts, _ = tensors
+        q, k, v, out, lse, mask, query_starts, key_starts, block_mask = tensors
         index = self._device.index
         stream = torch._C._cuda_getCurrentRawStream(index)
         chain = self._chains.get(stream)
         if chain is None:
             chain = self._chains[stream] = driver.Chain(self._steps, index, stream, self._overlap)
+        arguments = _Arguments.from_buffer_copy(self._arguments)
+        if self._select:
+            *selection, block_mask = self._select(q, k, v, mask)
+            p = arguments.params
+            p.order, p.pooled_k, p.pooled_v, p.pooled_bias = map(_address, selection)
         # torch's allocator hands this out again only to later work on the same stream.
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
         base = workspace.data_ptr()
-        arguments = _Arguments.from_buffer_copy(self._arguments)
         at = ctypes.addressof(arguments)
         _set_pointers(
             arguments,
@@ -153,9 +180,25 @@ class Plan:
             _address(mask),
             _address(query_starts),
             _address(key_starts),
+            _address(block_mask),
             base,
         )
         chain.launch(at, base + self._clear_at, self._words_to_clear)
+
+
+def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:
+    if problem.density is None:
+        return None
+    tiles = variant.config.cta_q, variant.config.cta_k
+    return Sparsity(problem.keys, problem.density, *tiles, problem.dense_tokens)
+
+
+def workspace_bytes(problem: Problem, variant: Variant, sms: int) -> int:
+    """All the memory that a call takes beside its results."""
+    wanted = _sparsity(problem, variant)
+    selection = 0 if wanted is None else selection_bytes(problem, wanted)
+    own = lay_out(describe(problem, variant, sms), problem, variant)
+    return own + problem.batch * problem.kv_heads * selection
 
 
 def _unmasked_words(p: Params, variant: Variant) -> int:
@@ -166,14 +209,18 @@ def _unmasked_words(p: Params, variant: Variant) -> int:
 def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
     """Place the workspace's regions, and return its size."""
     tiles = _stored_tiles(p, problem, variant)
+    mask_blocks = p.mask_batches * p.mask_heads * p.mask_blocks
+    has_bits = problem.density or (variant.mask_dtype == torch.bool and not variant.mask_of_keys)
+    tiles_with_bits = p.key_tiles - p.first_tile_with_bits if has_bits else 0
+    partial_rows = (p.work_tiles - p.unsplit_work_tiles) * min(p.queries, variant.config.cta_q)
     elements = {
         "tile_region": tiles,
         "scale_region": tiles,
         "channel_region": p.batch * p.kv_heads,
-        "coverage_region": p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles,
+        "coverage_region": mask_blocks * p.key_tiles,
+        "mask_bit_region": mask_blocks * tiles_with_bits * p.mask_rows,
         "unmasked_region": _unmasked_words(p, variant),
-        "partial_region": (p.work_tiles - p.unsplit_work_tiles)
-        * min(p.queries, variant.config.cta_q),
+        "partial_region": partial_rows,
         "counter_region": 1,
         "runs_done_region": p.batch * p.kv_heads,
     }
@@ -185,7 +232,9 @@ def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
 
 
 def _steps(p: Params, variant: Variant, device: int, sms: int) -> list[driver.Step]:
-    resident = min(p.work_tiles, sms) if variant.backend == "hopper" else p.work_tiles
+    resident = p.work_tiles
+    if variant.backend == "hopper":  # its blocks are persistent
+        resident = min(resident, sms * variant.attention_blocks)
     split_rows = (p.work_tiles - p.unsplit_work_tiles) // p.kv_splits * variant.config.cta_q
     threads = variant.threads
     grids = {

@@ -40,7 +40,9 @@ class Params(ctypes.Structure):
     _fields_ = fields("params.cuh", "Arguments")
 
 
-_DECLARED = dict(declarations("params.cuh", "Arguments"))
-POINTERS = [name for name, kind in _DECLARED.items() if kind.endswith("*")]
 # The workspace's arrays in order, each with the type of its elements.
-REGIONS = {name: kind[7:-1] for name, kind in _DECLARED.items() if kind.startswith("Region<")}
+REGIONS = {
+    name: kind.removeprefix("Region<").removesuffix(">")
+    for name, kind in declarations("params.cuh", "Arguments")
+    if kind.startswith("Region<")
+}

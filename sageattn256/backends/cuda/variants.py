@@ -13,6 +13,7 @@ from ...architectures import ARCHITECTURES, Architecture
 from ...problem import Operand, Problem
 from ...recipe import Precision
 from ...runtime import nvrtc
+from ..sparsity import POOL
 from .configuration import Configuration, Kernel, choose
 from .structs import Params
 
@@ -31,6 +32,7 @@ _RECIPE_CONSTANTS = (
     "V_SCALE_FLOOR",
     "MASKED_BIAS",
     "SKIPPED_BIAS",
+    "UNCENTRED_GROWTH",
 )
 
 
@@ -52,6 +54,7 @@ class Variant:
     mask_contiguous: bool = True
     mask_of_keys: bool = False  # bool, and the same for all queries of a KV head
     aligned: bool = True
+    sparsity: str | None = None  # "blocks" for a block mask, or "density"
 
     def __str__(self) -> str:
         words = [self.target, self.backend, f"d{self.head_dim}", str(self.precision)]
@@ -60,6 +63,8 @@ class Variant:
         if self.mask_dtype is not None:
             kind = "key" if self.mask_of_keys else dtype_name(self.mask_dtype)
             words.append(f"{'' if self.mask_contiguous else 'strided-'}{kind}-mask")
+        if self.sparsity:
+            words.append(self.sparsity)
         return " ".join(words if self.aligned else [*words, "unaligned"])
 
     @property
@@ -78,9 +83,10 @@ class Variant:
         keys, head_dim = self.config.cta_k, self.head_dim
         return {
             "Tile": keys * head_dim * (3 if self.precision.pv == "fp16" else 2),
-            "TileScales": 16 * (keys // self.group_keys) + 4 * keys,
+            "TileScales": 16 * (keys // self.group_keys) + 6 * keys,
             "Channels": (7 * 4 + 2) * head_dim,
             "Coverage": 1,
+            "KeyBits": keys // 8,
             "Partial": 4 * head_dim + 16,
             "Counters": 136,
             "u32": 4,
@@ -90,11 +96,17 @@ class Variant:
     @property
     def shared_bytes(self) -> int:
         """Dynamic shared memory. Each kernel asserts that this is enough."""
-        stage = self.element_bytes["Tile"] + self.element_bytes["TileScales"]
-        stages, q = self.config.stages * stage, self.config.cta_q * self.head_dim
-        if self.backend == "hopper":
-            return 1024 * (1 + math.ceil((q + stages) / 1024))
-        return stages + (max(0, q - stage) if self.config.q_in_registers else q)
+        tile, scales = self.element_bytes["Tile"], self.element_bytes["TileScales"]
+        stages, q = self.config.stages, self.config.cta_q * self.head_dim
+        if self.backend == "hopper":  # barriers and scales, then the aligned tiles
+            return 1024 * math.ceil((512 + stages * scales) / 1024) + q + stages * tile
+        stage = tile + scales
+        return stages * stage + (max(0, q - stage) if self.config.q_in_registers else q)
+
+    @property
+    def attention_blocks(self) -> int:
+        """Blocks of the attention kernel that an SM surely holds."""
+        return 2 if self.backend == "hopper" and self.config.cta_q == 64 else 1
 
     @property
     def threads(self) -> dict[str, int]:
@@ -125,11 +137,16 @@ class Variant:
             "STAGES": self.config.stages,
             "CTA_SIZE": self.group_keys,
             **{f"{kernel.upper()}_THREADS": count for kernel, count in self.threads.items()},
+            "ATTENTION_BLOCKS": self.attention_blocks,
+            "PING_PONG": int(self.config.ping_pong),
             "QUANTIZE_BLOCKS": self.quantize_blocks,
             "Q_IN_REGISTERS": int(self.config.q_in_registers),
             **{f"{x}_TYPE": dtype_name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
             "MASK_TYPE": dtype_name(self.mask_dtype or torch.bool),
-            "HAS_MASK": int(self.mask_dtype is not None),
+            "HAS_ATTN_MASK": int(self.mask_dtype is not None),
+            "HAS_BLOCK_MASK": int(self.sparsity is not None),
+            "POOLED": int(self.sparsity == "density"),
+            "POOL_KEYS": POOL,
             "MASK_CONTIGUOUS": int(self.mask_contiguous),
             "MASK_OF_KEYS": int(self.mask_of_keys),
             "ALIGNED": int(self.aligned),
@@ -151,6 +168,8 @@ class Variant:
         }
 
     def build(self) -> nvrtc.Binary:
+        if self.backend == "mma" and self.precision.pv == "fp8" and self.precision.accum != "fp32":
+            nvrtc.require(nvrtc.FP16_SUMS_OF_FP8, f"{self.precision} on mma.sync")
         defines = [f"{name}={value}" for name, value in self.defines().items()]
         return nvrtc.build(f"qattn/{self.backend}.cu", self.target, defines)
 
@@ -164,7 +183,9 @@ def variant_for(
 ) -> Variant:
     """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
     head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask
-    kernel = Kernel(backend, head_dim, precision, problem.causal, mask is not None)
+    kernel = Kernel(
+        backend, head_dim, precision, problem.causal, mask is not None, problem.block_size
+    )
     inputs = (problem.q, problem.k, problem.v)
     return Variant(
         gpu.target,
@@ -177,6 +198,7 @@ def variant_for(
         mask_contiguous=mask is None or mask.strides[3] == 1 or problem.keys == 1,
         mask_of_keys=problem.masks_keys_alone,
         aligned=problem.aligned and all(map(_moves_in_vectors, inputs)),
+        sparsity="density" if problem.density else "blocks" if problem.block_mask else None,
     )
 
 
@@ -191,6 +213,8 @@ _OTHER_INPUTS: tuple[dict[str, Any], ...] = (
     {"mask_dtype": torch.bool},
     {"mask_dtype": torch.bool, "mask_of_keys": True},
     {"mask_dtype": torch.bfloat16},
+    {"sparsity": "blocks"},
+    {"sparsity": "density"},
     {
         "dtypes": (torch.float32, torch.float16, torch.float32),
         "mask_dtype": torch.float32,
@@ -213,6 +237,8 @@ def variants(target: str) -> list[Variant]:
     for backend, head_dim, (precision, inputs), causal in product(
         gpu.backends, recipe.HEAD_DIMS, kinds, (False, True)
     ):
-        config = choose(gpu, Kernel(backend, head_dim, precision, causal, "mask_dtype" in inputs))
+        blocks = (128, 128) if inputs.get("sparsity") == "blocks" else (0, 0)
+        kernel = Kernel(backend, head_dim, precision, causal, "mask_dtype" in inputs, blocks)
+        config = choose(gpu, kernel)
         found.append(Variant(target, backend, head_dim, precision, config, **inputs))
     return list(dict.fromkeys(found))

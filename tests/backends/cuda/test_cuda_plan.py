@@ -1,6 +1,7 @@
 """The host's arithmetic for the CUDA kernels, against how the kernels index. Needs no GPU."""
 
 from collections import Counter
+from functools import partial
 from itertools import pairwise, product
 
 import pytest
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 
 from sageattn256 import arguments
 from sageattn256.architectures import ARCHITECTURES
+from sageattn256.backends import head_groups
 from sageattn256.backends.cuda import plan
 from sageattn256.backends.cuda.variants import variant_for, variants
 from sageattn256.bench.shapes import GRID, MODELS, WIDE
 from sageattn256.recipe import PRECISIONS, Precision
+from sageattn256.sparse_arguments import Sparse
 
 SMS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_120": 170}
 KERNELS = [(row, backend) for row in ARCHITECTURES.values() for backend in row.backends]
@@ -78,13 +81,17 @@ def test_regions_are_aligned_apart_and_inside_the_workspace(call):
     assert len(set(tiles)) == len(tiles)
     unmasked_heads = p.mask_batches * min(p.mask_heads, p.kv_heads)
     partial_rows = (p.work_tiles - p.unsplit_work_tiles) * min(p.queries, variant.config.cta_q)
+    reads_bits = variant.mask_dtype is not None and not variant.mask_of_keys
+    mask_tiles = p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles
+    bit_rows = reads_bits * mask_tiles * p.mask_rows
     size_of = variant.element_bytes
     used = [
         (p.tile_region, (max(tiles) + 1) * size_of["Tile"]),
         (p.scale_region, (max(tiles) + 1) * size_of["TileScales"]),
         (p.channel_region, p.batch * p.kv_heads * size_of["Channels"]),
-        (p.coverage_region, p.mask_batches * p.mask_heads * p.mask_blocks * p.key_tiles),
+        (p.coverage_region, mask_tiles),
         (p.unmasked_region, unmasked_heads * p.key_tiles * variant.config.cta_k // 8),
+        (p.mask_bit_region, bit_rows * size_of["KeyBits"]),
         (p.partial_region, partial_rows * size_of["Partial"]),
         (p.counter_region, size_of["Counters"]),
         (p.runs_done_region, 4 * p.batch * p.kv_heads),
@@ -163,3 +170,15 @@ def test_a_models_call_gets_a_variant_that_is_checked_for_spills(kernel, head_di
     x = meta(1, 2, 300, head_dim)
     _, variant, _ = planned(kernel, x, x, causal=causal)
     assert variant.default and variant in variants(variant.target)
+
+
+@every_kernel
+@pytest.mark.parametrize("density", [None, 0.2])
+@pytest.mark.parametrize("shape", [(1, 40, 75_600, 128), (2, 24, 300_000, 128)], ids=str)
+def test_long_video_is_worked_through_in_256_mib(kernel, shape, density):
+    x, sparse = meta(*shape), Sparse(density=density)
+    problem = arguments.describe(x, x, x, None, "HND", False, None, None, True, sparse)
+    variant = variant_for(problem, kernel[1], Precision(), kernel[0])
+    size = partial(plan.workspace_bytes, variant=variant, sms=SMS[variant.target])
+    parts = [group.of_problem(problem) for group in head_groups.groups(problem, size)]
+    assert 64 * 2**20 < max(map(size, parts)) <= 256 * 2**20

@@ -39,5 +39,5 @@ def test_a_misspelt_field_raises():
 
 
 def test_the_pointers_come_first_and_in_the_order_of_a_calls_tensors():
-    assert [*Tensors._fields[:-1], "workspace"] == structs.POINTERS
-    assert structs.Params.workspace.offset == 8 * (len(structs.POINTERS) - 1)
+    for place, name in enumerate([*Tensors._fields, "workspace"]):
+        assert getattr(structs.Params, name).offset == 8 * place
