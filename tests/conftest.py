@@ -3,6 +3,17 @@ import torch
 from fake_gpu import fake_gpu  # noqa: F401
 
 
+class RootIsNoPackage:
+    """The top-level __init__.py is ComfyUI's way in, and pytest would import it."""
+
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(RootIsNoPackage())  # this file's own hooks end at its folder
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

@@ -10,8 +10,6 @@ from ..tuning.tuner import DEFAULT_MAX_ERROR, tune
 from .options import CommandError, output_file, picture_file
 from .pipelines import add_model_arguments, generate, load_pipeline
 
-CHECKPOINTS = (".safetensors", ".sft", ".ckpt", ".gguf", ".pt", ".pth")
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a diffusers pipeline: its Hugging Face name or its folder")
@@ -46,12 +44,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     picture = args.picture or args.out.with_suffix(".png")
     _check_outputs([path for path in (args.out, picture, args.capture) if path], args.force)
-    if Path(args.model).is_file() or Path(args.model).suffix.lower() in CHECKPOINTS:
-        raise CommandError(
-            f"{args.model} names a single file, and tune needs a whole diffusers pipeline: its"
-            " Hugging Face name, or its folder with model_index.json. Tune a checkpoint with the"
-            " tuning node in ComfyUI, or from Python after diffusers' from_single_file"
-        )
     importlib.import_module("matplotlib")  # if it is missing, say so before the long work
     try:
         backends.select(args.device, args.backend)

@@ -15,6 +15,10 @@ TIE = 1.02
 PORTABLE = (Precision("int8", "int8", "fp32"), Precision("int8", "fp16", "fp32"))
 
 
+def qualifies(error: float, max_error: float) -> bool:
+    return error <= BUDGET_SHARE * max_error
+
+
 @dataclass
 class Layer:
     """`errors` holds each precision's largest; `total_ms`, its time over the whole generation."""
@@ -28,7 +32,7 @@ class Layer:
     def add(
         self, backend: str, errors: dict[Precision, float], ms: dict[str, float], calls: float
     ) -> None:
-        """Take in one measurement, which stands for this many calls."""
+        """Take in this many calls of one kind, with their errors if those were measured."""
         self.backend = backend
         self.calls += calls
         for precision, error in errors.items():
@@ -44,7 +48,7 @@ class Layer:
         """The fastest precision that is accurate enough, or None and why."""
         if not self.errors:
             return None, self.unsupported or "not called in the second run"
-        accurate = [p for p, error in self.errors.items() if error <= BUDGET_SHARE * max_error]
+        accurate = [p for p, error in self.errors.items() if qualifies(error, max_error)]
         if self.backend == "reference":
             accurate = [p for p in PORTABLE if p in accurate][:1]
         if not accurate:

@@ -1,10 +1,9 @@
-"""The second pass: each precision's error and time, measured while the generation runs."""
+"""Each precision's error and time, measured while a generation runs."""
 
 import functools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,7 @@ from ..recipe import Precision
 from ..router import Router
 from ..timing import interleaved
 from .layer import Layer
-from .survey import Kind, Sdpa, Site
+from .survey import Kind, Sdpa
 
 # float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
 CHECKED_ROWS = 512
@@ -33,45 +32,33 @@ def spread(count: int, samples: int) -> set[int]:
 
 
 class Measurer:
-    """An attention handler that measures the chosen calls and keeps only numbers.
+    """Measures attention calls and keeps only numbers.
 
-    It leaves every call to exact attention, so that no layer sees another layer's error.
+    The host computes every call exactly, so that no layer sees another layer's error.
     """
 
-    def __init__(
-        self,
-        counts: Counter[Site],
-        samples: int,
-        backend: str | None,
-        capture: bool,
-        on_measured: Callable[[], object],
-    ) -> None:
-        self.layers = {name: Layer() for name, _ in counts}
+    def __init__(self, backend: str | None, capture: bool) -> None:
+        self.layers: defaultdict[str, Layer] = defaultdict(Layer)
+        self.devices: set[torch.device] = set()
         self.worst: Capture | None = None
-        self._counts = counts
-        self._due = {site: spread(count, samples) for site, count in counts.items()}
-        self._seen: Counter[Site] = Counter()
         self._backend = backend
         # The patch's own path, so that what is measured is what will run.
         self._router = Router(always=True, strict=True, backend=backend)
         self._times: dict[Kind, dict[str, float]] = {}
         self._worst_error = -1.0 if capture else math.inf
-        self._on_measured = on_measured
 
-    def __call__(self, name: str, *arguments: Any) -> None:
-        call = Sdpa(*arguments)
-        site = name, call.kind
-        due = self._due.get(site, set())
-        if self._seen[site] in due:
-            with torch.no_grad():
-                self._measure(name, call, self._counts[site] / len(due))
-            self._on_measured()
-        self._seen[site] += 1
-
-    def _measure(self, name: str, call: Sdpa, stands_for: float) -> None:
+    def count(self, name: str, call: Sdpa) -> None:
+        """Notes the time of a call that is not measured, by an earlier one of its kind."""
         layer = self.layers[name]
-        backend, default = backends.select(call.query.device, self._backend)
-        others = [p for p in backends.precisions(backend, call.query.device) if p != default]
+        if layer.errors and call.kind in self._times:
+            layer.add(layer.backend, {}, self._times[call.kind], calls=1)
+
+    @torch.no_grad()
+    def measure(self, name: str, call: Sdpa) -> None:
+        layer, device = self.layers[name], call.query.device
+        self.devices.add(device)
+        backend, default = backends.select(device, self._backend)
+        others = [p for p in backends.precisions(backend, device) if p != default]
         try:
             errors = self._errors(call, [default, *others])
         except UnsupportedError as error:
@@ -80,7 +67,7 @@ class Measurer:
         # Layers of one kind share a timing, so that noise cannot give them different winners.
         if call.kind not in self._times:
             self._times[call.kind] = self._time(call, list(errors))
-        layer.add(backend, errors, self._times[call.kind], stands_for)
+        layer.add(backend, errors, self._times[call.kind], calls=1)
         if errors[default] > self._worst_error:
             self._worst_error, self.worst = errors[default], None  # never two in memory
             self.worst = _as_capture(call, name).copy("cpu")

@@ -1,52 +1,88 @@
-"""A heat map of error by layer and precision."""
+"""A table of error by layer and precision, coloured by why each precision was chosen or not."""
 
-import math
 import os
+from collections.abc import Mapping
 
-import numpy as np
-from matplotlib import colormaps
-from matplotlib.colors import LogNorm
+from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Patch, Rectangle
 
 from ..files import replacing
-from ..profile import EXACT, Profile
+from ..profile import EXACT
+from ..recipe import Precision
+from .layer import BUDGET_SHARE, PORTABLE, Layer, qualifies
 
-# The colours run from a tenth of the budget, through white at the budget, to ten times it.
-COLOUR_RANGE = 10
+CHOSEN, QUALIFIES, NO_ROOM, OVER, EMPTY = "#2166ac", "#d1e5f0", "#fee8a8", "#f4a582", "0.93"
 
 
 def draw(
-    profile: Profile,
-    errors: dict[str, dict[str, float]],
+    layers: Mapping[str, Layer],
+    choices: Mapping[str, tuple[Precision | None, str]],
     max_error: float,
     path: str | os.PathLike[str],
 ) -> None:
-    layers = list(profile.layers)
-    columns = [*dict.fromkeys(name for row in errors.values() for name in row), EXACT]
-    grid = np.array([[errors[layer].get(name, math.nan) for name in columns] for layer in layers])
-    low, high = max_error / COLOUR_RANGE, max_error * COLOUR_RANGE
-
-    figure = Figure(figsize=(0.55 * len(columns), 0.25 * len(layers)))
+    """`choices` has each layer's precision, or None and why it stays exact."""
+    columns = [*dict.fromkeys(p for layer in layers.values() for p in layer.errors), None]
+    timed = all(layer.backend != "reference" for layer in layers.values())
+    figure = Figure(figsize=(0.55 * len(columns), (0.34 if timed else 0.25) * len(layers)))
     axes = figure.add_axes((0, 0, 1, 1))
-    colours = colormaps["RdBu_r"].with_extremes(bad="0.9")
-    axes.imshow(grid.clip(low, high), cmap=colours, norm=LogNorm(low, high), aspect="auto")
-    for (row, column), error in np.ndenumerate(grid):
-        if not math.isnan(error):
-            ink = "black" if max_error / 4 < error < max_error * 4 else "white"
-            text = f"{100 * error:.3g}" if error > 0.1 else f"{100 * error:.2f}"
+
+    grid = []
+    for row, (name, layer) in enumerate(layers.items()):
+        choice, why_exact = choices[name]
+        colours = [CHOSEN if p == choice else _colour(layer, p, max_error) for p in columns]
+        grid.append([to_rgb(colour) for colour in colours])
+        for column, precision in enumerate(columns):
+            ink = "white" if precision == choice else "black"
+            text = _cell(layer, precision, timed)
             axes.text(column, row, text, ha="center", va="center", size=8, color=ink)
-    for row, choice in enumerate(profile.layers.values()):
-        corner = columns.index(str(choice or EXACT)) - 0.5, row - 0.5
-        axes.add_patch(Rectangle(corner, 1, 1, fill=False, linewidth=2, clip_on=False))
-    axes.set_yticks(range(len(layers)), layers, size=8, parse_math=False)
-    axes.set_xticks(range(len(columns)), columns, size=8, rotation=40, ha="left")
+        axes.text(len(columns) - 0.4, row, why_exact, va="center", size=8)
+        axes.add_patch(Rectangle((-0.5, row - 0.5), len(columns), 1, fill=False, color="white"))
+    axes.imshow(grid, aspect="auto", interpolation="nearest")
+
+    axes.set_yticks(range(len(layers)), list(layers), size=8, parse_math=False)
+    names = [str(precision or EXACT) for precision in columns]
+    axes.set_xticks(range(len(columns)), names, size=8, rotation=40, ha="left")
     axes.tick_params(bottom=False, labelbottom=False, labeltop=True, length=0)
-    axes.set_xlabel(
-        "Largest error against float64, in per cent, by QK format / PV format / accumulator.\n"
-        f"Blue is under the budget of {100 * max_error:g}% and red is over it."
-        " A frame marks the choice.",
-        size=9,
+    axes.legend(
+        handles=[Patch(color=c, label=text) for c, text in _legend(max_error, timed).items()],
+        title="Largest error against float64 in per cent"
+        + (", and the speed-up over exact attention" if timed else "")
+        + ", by QK format / PV format / accumulator",
+        loc="upper left",
+        bbox_to_anchor=(0, 0),
+        alignment="left",
+        frameon=False,
+        fontsize=9,
+        title_fontsize=9,
     )
     with replacing(path) as draft, draft.open("wb") as file:
         figure.savefig(file, format=draft.suffix[1:] or "png", dpi=130, bbox_inches="tight")
+
+
+def _colour(layer: Layer, precision: Precision | None, max_error: float) -> str:
+    if precision not in layer.errors:
+        return EMPTY
+    error = layer.errors[precision]
+    if qualifies(error, max_error):
+        return QUALIFIES
+    return NO_ROOM if error <= max_error else OVER
+
+
+def _cell(layer: Layer, precision: Precision | None, timed: bool) -> str:
+    if precision not in layer.errors:
+        return ""
+    percent = 100 * layer.errors[precision]
+    text = f"{percent:.3g}" if percent > 10 else f"{percent:.2f}"
+    return f"{text}\n{layer.ms(None) / layer.ms(precision):.2f}x" if timed else text
+
+
+def _legend(max_error: float, timed: bool) -> dict[str, str]:
+    budget, limit = f"{100 * max_error:g}%", f"{100 * BUDGET_SHARE * max_error:.2f}%"
+    untimed = f"no GPU was timed, so only {' and then '.join(map(str, PORTABLE))} are tried"
+    return {
+        CHOSEN: "Chosen",
+        QUALIFIES: f"Accurate enough, but {'no faster than the choice' if timed else untimed}",
+        NO_ROOM: f"Within the budget, but over {limit}: too little room for other inputs",
+        OVER: f"Over the budget of {budget}",
+    }

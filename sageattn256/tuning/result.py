@@ -30,12 +30,13 @@ class TunedProfile(Profile):
         """Draw the error by layer and precision. The suffix picks the format; needs matplotlib."""
         from .picture import draw
 
-        draw(self, self.errors, self.max_error, path)
+        choices = {name: (self.layers[name], self._reasons[name]) for name in self._measured}
+        draw(self._measured, choices, self.max_error, path)
 
     def __str__(self) -> str:
         headers = ["layer", "choice", "error", "ms", "exact ms", "why exact"]
         table = render(headers, map(self._row, self.layers))
-        return f"{self.note}\n\n{table}\n\n{self._summary()}"
+        return f"{self.note}\n\n{table}\n\n{self.summary()}"
 
     def _row(self, name: str) -> list[object]:
         choice, layer, reason = self.layers[name], self._measured[name], self._reasons[name]
@@ -47,13 +48,17 @@ class TunedProfile(Profile):
             return [name, EXACT, None, *times, f"{reason} (least error {least:.2%})"]
         return [name, choice, f"{layer.errors[choice]:.2%}", *times, None]
 
-    def _summary(self) -> str:
+    def summary(self) -> str:
+        """The lines under the table."""
         quantized = sum(choice is not None for choice in self.layers.values())
         lines = [
             f"{quantized} of {len(self.layers)} layers are quantized. A choice may measure up to"
             f" {BUDGET_SHARE * self.max_error:.2%}, which leaves room for other inputs."
         ]
         timed = [(x, self.layers[name]) for name, x in self._measured.items() if x.errors]
+        errors = [layer.errors[choice] for layer, choice in timed if choice in layer.errors]
+        if errors:
+            lines.append(f"The largest error among the choices is {max(errors):.2%}.")
         if any(layer.backend == "reference" for layer, _ in timed):
             lines.append(
                 "The reference backend's times say nothing of a GPU's. With always=True"

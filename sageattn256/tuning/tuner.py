@@ -1,6 +1,7 @@
 """`tune`: survey a generation, measure it, and choose a precision for each layer."""
 
 import numbers
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,10 @@ from tqdm.auto import tqdm
 from ..integrations.diffusers.hooks import denoisers, intercept
 from ..profile import Denoiser
 from ..recipe import check_options
-from .measure import Measurer
+from .layer import Layer
+from .measure import Measurer, spread
 from .result import TunedProfile
-from .survey import survey
+from .survey import Sdpa, Site, survey
 
 DEFAULT_MAX_ERROR = 0.03
 DEFAULT_SAMPLES = 5
@@ -42,7 +44,9 @@ def tune(
         capture: keep, as the result's `worst`, the call that the default precision serves worst.
         progress: show progress bars.
     """
-    _check(run, max_error, samples, always=always, capture=capture, progress=progress)
+    if not callable(run):
+        raise TypeError(f"run must be a function, as in lambda: pipe(prompt); got {run!r:.60}")
+    check_settings(max_error, samples, always=always, capture=capture, progress=progress)
     check_options(backend=backend)
     models = denoisers(pipe)
 
@@ -59,26 +63,58 @@ def tune(
         with tqdm(
             desc="Run 2 of 2: measuring", total=total, unit=" calls", disable=not progress
         ) as bar:
-            measurer = Measurer(found.counts, samples, backend, capture, bar.update)
-            with intercept(pipe, measurer):
-                run()
+            measurer = _measure(pipe, run, found.counts, samples, backend, capture, bar.update)
+    tuned = {name: Denoiser.describe(models[name], calls) for name, calls in found.forwards.items()}
+    return conclude(measurer, tuned, max_error, always)
 
+
+def _measure(
+    pipe: Any,
+    run: Callable[[], object],
+    counts: Counter[Site],
+    samples: int,
+    backend: str | None,
+    capture: bool,
+    on_measured: Callable[[], object],
+) -> Measurer:
+    measurer = Measurer(backend, capture)
+    measurer.layers.update({name: Layer() for name, _ in counts})
+    due = {site: spread(count, samples) for site, count in counts.items()}
+    seen: Counter[Site] = Counter()
+
+    def observe(name: str, *arguments: Any) -> None:
+        call = Sdpa(*arguments)
+        site = name, call.kind
+        if seen[site] in due.get(site, ()):
+            measurer.measure(name, call)
+            on_measured()
+        else:
+            measurer.count(name, call)
+        seen[site] += 1
+
+    with intercept(pipe, observe):
+        run()
+    return measurer
+
+
+def conclude(
+    measurer: Measurer, models: dict[str, Denoiser], max_error: float, always: bool
+) -> TunedProfile:
+    """The profile that these measurements call for, in whichever host they were taken."""
     choices = {name: layer.choose(max_error, always) for name, layer in measurer.layers.items()}
-    devices = sorted({_device_name(kind.device) for _, kind in found.counts})
+    devices = " and ".join(sorted(set(map(_device_name, measurer.devices))))
     return TunedProfile(
         {name: precision for name, (precision, _) in choices.items()},
-        {name: Denoiser.describe(models[name], calls) for name, calls in found.forwards.items()},
-        f"Tuned on {' and '.join(devices)} for an error of at most {100 * max_error:g}% a layer.",
+        models,
+        f"Tuned on {devices} for an error of at most {100 * max_error:g}% a layer.",
         max_error=max_error,
         worst=measurer.worst,
-        _measured=measurer.layers,
+        _measured=dict(measurer.layers),
         _reasons={name: reason for name, (_, reason) in choices.items()},
     )
 
 
-def _check(run: object, max_error: float, samples: int, **flags: bool) -> None:
-    if not callable(run):
-        raise TypeError(f"run must be a function, as in lambda: pipe(prompt); got {run!r:.60}")
+def check_settings(max_error: float, samples: int, **flags: bool) -> None:
     if not isinstance(max_error, numbers.Real) or not 0 < max_error < 1:
         raise ValueError(f"max_error must be a fraction, such as 0.02 for 2%; got {max_error!r}")
     if not isinstance(samples, int) or samples < 3:

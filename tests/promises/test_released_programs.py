@@ -8,12 +8,12 @@ import json
 import pkgutil
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import interface
 import pytest
 import torch
+from comfyui_stand_in import Model, stand_in  # noqa: F401
 from two_layers import TwoLayers, tokens
 
 import sageattn256
@@ -28,6 +28,7 @@ SAVED_WIDGETS = ["auto", "auto", "none", 0, 0, False, ""]
 def load(path):
     spec = importlib.util.spec_from_file_location("copied", path)
     module = importlib.util.module_from_spec(spec)
+    sys.modules["copied"] = module  # as ComfyUI does, so that a pack can import its own files
     spec.loader.exec_module(module)
     return module
 
@@ -102,7 +103,7 @@ def comfyui(tmp_path, monkeypatch):
     before = set(sys.modules)
     yield server.PromptServer.instance
     for name in set(sys.modules) - before:  # forget those that would keep a stand-in
-        if name.startswith("sageattn256.") and "folder_paths" in vars(sys.modules[name]):
+        if name.partition(".")[0] == "copied":
             del sys.modules[name]
 
 
@@ -134,43 +135,13 @@ def test_the_node_keeps_its_inputs_and_adds_only_optional_ones_after_them(comfyu
         assert all(found[3][key] == options[key] for key in options.keys() - {"tooltip"}), name
 
 
-class Patcher:
-    """What the nodes use of ComfyUI's ModelPatcher."""
-
-    def __init__(self):
-        self.model_options, self.wrappers = {"transformer_options": {}}, {}
-
-    def clone(self):
-        return Patcher()
-
-    def add_wrapper_with_key(self, kind, key, wrapper):
-        self.wrappers[kind] = wrapper
-
-    def remove_wrappers_with_key(self, kind, key):
-        self.wrappers.pop(kind, None)
-
-    def get_wrappers(self, kind, key):
-        return [self.wrappers[kind]] if kind in self.wrappers else []
-
-    def run(self, kind, function, *arguments):
-        function.class_obj = SimpleNamespace(current_patcher=self)
-        return self.wrappers[kind](function, *arguments)
-
-
 @pytest.mark.parametrize("path", [RELEASED / "node.py", EXAMPLE_NODE], ids=["copy", "today's"])
 def test_a_saved_workflow_samples_and_reports(comfyui, path):
     node, x = load(path).NODE_CLASS_MAPPINGS["SageAttn256"], tokens()
     names = [name for name, *_ in inputs(node)][1:]
     widgets = dict(zip(names, SAVED_WIDGETS, strict=False)) | {"always": True}
-    model = getattr(node(), node.FUNCTION)(model=Patcher(), node_id="2", **widgets)[0]
-
-    def denoise(*arguments):
-        options = arguments[5]
-        override = options["optimized_attention_override"]
-        return override(None, x, x, x, 2, skip_reshape=True, transformer_options=options)
-
-    arguments = [*5 * [None], model.model_options["transformer_options"]]
-    out = model.run("outer_sample", lambda: model.run("apply_model", denoise, *arguments))
+    model = getattr(node(), node.FUNCTION)(model=Model(), node_id="2", **widgets)[0]
+    out = model.forward(lambda attend: attend(x, x, x, 2, skip_reshape=True))
     assert torch.equal(out, sageattn256.sageattn(x, x, x).transpose(1, 2).flatten(2))
-    text, node_id = comfyui.send_progress_text.call_args.args
-    assert "quantized" in text.lower() and node_id == "2"
+    sent = str(comfyui.mock_calls[-1])
+    assert "1 quantized" in sent and "'2'" in sent

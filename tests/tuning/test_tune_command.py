@@ -58,14 +58,6 @@ def test_mistakes_are_messages_and_write_nothing(model, tmp_path, capsys, flags,
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"edited.json": "mine"}
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "missing/Model.GGUF", "weights"])
-def test_a_single_file_is_not_looked_for_on_the_hub(name, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("sageattn256.cli.tune.load_pipeline", lambda *_: pytest.fail("loaded"))
-    (tmp_path / "weights").touch()
-    assert main(["tune", name, "--device", "cpu"]) == 1
-    assert f"{name} names a single file" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize(
     "flags", ["--max-error 2", "--max-error 1,5%", "--out missing/a.json", "--picture errors.pgf"]
 )

@@ -1,5 +1,8 @@
-"""Quantized attention in ComfyUI. Imports nothing from ComfyUI."""
+"""Quantized attention in ComfyUI. Imports nothing from ComfyUI until a model samples."""
 
-from .patch import KEY, NO_CALLS, SLOT, patch_comfyui, summary
+from .hooks import KEY, NO_CALLS, SLOT
+from .patch import patch_comfyui
+from .report import summary
+from .tune import tune_comfyui
 
-__all__ = ["KEY", "NO_CALLS", "SLOT", "patch_comfyui", "summary"]
+__all__ = ["KEY", "NO_CALLS", "SLOT", "patch_comfyui", "summary", "tune_comfyui"]

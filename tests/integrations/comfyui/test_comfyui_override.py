@@ -1,81 +1,26 @@
 """The attention override's contract, against a stand-in for ComfyUI's side of it."""
 
-import copy
-import functools
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
-from types import SimpleNamespace
 
 import pytest
 import torch
+from comfyui_stand_in import OWN, TORCH, Block, Model, attention_module, stand_in  # noqa: F401
 
 from sageattn256 import sageattn
 from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.integrations.comfyui import SLOT, patch_comfyui, summary
 from sageattn256.profile import Call, Denoiser, Profile, ProfileError
 from sageattn256.recipe import Precision
-
-OWN = torch.zeros(())  # what ComfyUI's own attention function returns here
-
-
-class Model:
-    """What the adapter uses of a ModelPatcher, and the order in which ComfyUI calls back."""
-
-    def __init__(self):
-        self.model_options = {"transformer_options": {}}
-        self.wrappers = {}
-        self.own_calls = []
-
-    def clone(self):
-        clone = Model()
-        clone.model_options = copy.deepcopy(self.model_options)
-        clone.wrappers = {kind: dict(keyed) for kind, keyed in self.wrappers.items()}
-        return clone
-
-    def add_wrapper_with_key(self, kind, key, wrapper):
-        keyed = self.wrappers.setdefault(kind, {})
-        keyed[key] = [*keyed.get(key, []), wrapper]
-
-    def remove_wrappers_with_key(self, kind, key):
-        self.wrappers.get(kind, {}).pop(key, None)
-
-    def get_wrappers(self, kind, key):
-        return self.wrappers.get(kind, {}).get(key, [])
-
-    def wrapped(self, kind, function, running=None):
-        for wrappers in self.wrappers.get(kind, {}).values():
-            for wrapper in wrappers:
-                executor = functools.partial(function)
-                executor.class_obj = SimpleNamespace(current_patcher=running or self)
-                function = functools.partial(wrapper, executor)
-        return function
-
-    def own(self, *args, **kwargs):
-        self.own_calls.append((args, kwargs))
-        return OWN
-
-    def attention(self, options):
-        extras = {"transformer_options": options, "_inside_attn_wrapper": True}
-        return functools.partial(options[SLOT], self.own, **extras)
-
-    def forward(self, body, running=None, **options):
-        """One forward pass, in which `body` is given the attention function."""
-        apply = self.wrapped("apply_model", lambda *args: body(self.attention(args[5])), running)
-        return apply(*5 * [None], self.model_options["transformer_options"] | options)
-
-    def sample(self, *bodies):
-        return self.wrapped("outer_sample", lambda: [self.forward(body) for body in bodies])()
-
-    def guide(self, negative, body):
-        """A step of DualModelGuider, which runs both models with the first one's options."""
-        models = self, negative
-        return self.wrapped("outer_sample", lambda: [self.forward(body, x) for x in models])()
+from sageattn256.router import Router
+from sageattn256.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
 
 
 def patched(model=None, **options):
-    reports = []
-    model = patch_comfyui(model or Model(), on_sampled=reports.append, **{"always": True} | options)
-    model.reports = reports
+    reports, texts = [], []
+    options = {"always": True, "on_sampled": reports.append, "on_report": texts.append} | options
+    model = patch_comfyui(model or Model(), **options)
+    model.reports, model.texts = reports, texts
     return model
 
 
@@ -148,17 +93,18 @@ def test_comfyuis_function_gets_the_call_as_it_came(always, head_dim, options, r
     q, k, v = map(merged, hnd(head_dim=head_dim))
     (out,) = model.sample(lambda attend: attend(q, k, v, heads=2, new_flag=7, **options))
     assert out is OWN
-    ((args, kwargs),) = model.own_calls
+    ((args, kwargs),) = attention_module.own_calls
     assert all(a is b for a, b in zip(args, (q, k, v), strict=True))
     assert kwargs.pop("transformer_options")
     assert kwargs == {"heads": 2, "new_flag": 7, "_inside_attn_wrapper": True, **options}
-    assert reason in summary(model.reports[0])
+    assert "1 left to ComfyUI: " in model.texts[0] and reason in model.texts[0]
 
 
 def test_only_the_clone_is_patched_and_its_clones_still_count():
     original = Model()
     model = patched(original)
-    assert original.model_options == {"transformer_options": {}} and not original.wrappers
+    assert original.model_options == {"transformer_options": {}}
+    assert not any(original.callbacks.values())
     for _ in range(2):
         model.clone().sample(calls(hnd(), hnd()))
     assert [stats.quantized for stats in model.reports] == [2, 2]
@@ -184,11 +130,102 @@ def test_a_second_node_replaces_the_first():
     second = patched(first, always=False)
     assert second.sample(calls(hnd())) == [[OWN]]
     assert not first.reports and second.reports[0].quantized == 0
+    assert "took this one's place" in first.texts[0]
+
+
+@pytest.mark.parametrize("chains", [False, True])
+def test_a_later_override_goes_first_too(chains):
+    model, (q, k, v) = patched(), hnd()
+    ours = model.model_options["transformer_options"][SLOT]
+
+    def halve(func, q, k, v, *args, **kwargs):
+        return (ours if chains else lambda f, *a, **k: f(*a, **k))(
+            func, q, k, v / 2, *args, **kwargs
+        )
+
+    model.model_options["transformer_options"][SLOT] = halve
+    (out,) = model.forward(calls((q, k, v), skip_output_reshape=True))
+    assert torch.equal(out, sageattn(q, k, v / 2)) and model.reports[0].quantized == 1
+
+
+def test_a_model_that_passes_no_options_is_quantized():
+    qkv = hnd()
+    (out,) = patched().forward(calls(qkv, transformer_options=None))
+    assert torch.equal(out, merged(sageattn(*qkv)))
+
+
+def test_an_interrupt_leaves_comfyui_as_it_was():
+    def interrupted(attend):
+        calls(hnd())(attend)
+        raise KeyboardInterrupt
+
+    model = patched()
+    before = dict(vars(attention_module)), dict(vars(model.model))
+    with pytest.raises(KeyboardInterrupt):
+        model.sample(interrupted)
+    assert (vars(attention_module), vars(model.model)) == before
+    assert not model.reports and "stopped before its end" in model.texts[0]
+
+
+def test_a_graph_that_was_compiled_without_the_node_is_not_reused(monkeypatch):
+    def without_options(guards):  # as TorchCompileModel has it
+        return ["transformer_options" not in guard.name for guard in guards]
+
+    model, qkv = Model(), hnd()
+    block = model.model.diffusion_model.blocks[5]
+    compiled = torch.compile(block, backend="eager", options={"guard_filter_fn": without_options})
+    body = calls(qkv, block=compiled)
+    quantized = patched(model)
+    assert model.forward(body)[0] is OWN
+    assert torch.equal(quantized.forward(body)[0], merged(sageattn(*qkv)))
+    assert "diffusion_model.blocks.5 " in str(quantized.reports[0])
+    assert model.forward(body)[0] is OWN
+
+
+def test_the_router_times_comfyuis_function(monkeypatch):
+    rivals = []
+    monkeypatch.setattr(Router, "attend", lambda *args, rival, **kwargs: rivals.append(rival))
+    patched().forward(calls(hnd()))
+    (name, run), (q, k, v) = rivals[0], hnd(4, 2)
+    assert name == "attention_own" and run(q, k, v, None, False) is OWN
+    args, kwargs = attention_module.own_calls[-1]
+    assert args[3] == 4 and kwargs["skip_reshape"] and kwargs["enable_gqa"]
+
+
+def test_the_report_leads_with_the_gain():
+    stats = Stats("ComfyUI")
+    for count, *outcome in (
+        (3, LEFT, "ComfyUI is faster at this size"),
+        (2, KEPT, "early step"),
+        (40, QUANTIZED, "mma int8/int8/fp32", 1.6, 30.0),
+    ):
+        for _ in range(count):
+            next(stats.tallies(Outcome((1, 2, 9, 32), 9, *outcome))["<b>"])
+    assert summary(stats).splitlines() == [
+        "Quantized calls 1.60x as fast: 1.2 s saved",
+        "40 quantized: mma int8/int8/fp32",
+        "2 exact: early step",
+        "3 left to ComfyUI: ComfyUI is faster at this size",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "exact"),
+    [
+        ("0, 9-11", [0, 9, 10, 11]),
+        (" 1 3 \N{EN DASH} 4;", [1, 3, 4]),
+        ("refiner.0,diffusion_model.blocks.1-2", [1, 2]),
+        ("", []),
+    ],
+)
+def test_chosen_blocks_stay_exact(text, exact):
+    outputs = patched(exact_blocks=text).forward(calls(*12 * [hnd()]))
+    assert [block for block, out in enumerate(outputs) if out is TORCH] == exact
 
 
 def test_a_sampling_without_calls_says_so(caplog):
     model = patched()
-    model.sample()
+    model.sample(calls())
     assert "No attention call arrived" in summary(model.reports[0])
     assert "No attention call arrived" in caplog.text
 
@@ -204,12 +241,12 @@ def test_chosen_steps_stay_exact(first, last, exact, schedule):
         model.forward(calls(hnd()), sample_sigmas=schedule, sigmas=sigma.half().expand(2))[0]
         for sigma in schedule[:-1]
     ]
-    assert [step for step, out in enumerate(outputs) if out is OWN] == list(exact)
+    assert [step for step, out in enumerate(outputs) if out is TORCH] == list(exact)
 
 
 def test_an_unknown_step_stays_exact():
     model = patched(exact_last_steps=1)
-    assert model.sample(calls(hnd())) == [[OWN]]
+    assert model.forward(calls(hnd())) == [TORCH]
     assert "does not tell the step" in summary(model.reports[0])
 
 
@@ -223,7 +260,7 @@ def profile(*names):
 
 
 def assert_follows_profile(outputs, qkv):
-    assert outputs[0] is OWN
+    assert outputs[0] is TORCH
     assert torch.equal(outputs[1], merged(sageattn(*qkv, pv_dtype="fp8")))
     assert torch.equal(outputs[2], merged(sageattn(*qkv)))
 
@@ -233,7 +270,25 @@ def test_a_profile_is_matched_by_call_order_in_every_forward():
     model = patched(profile=profile())
     for outputs in model.sample(*2 * [calls(qkv, qkv, qkv)]):
         assert_follows_profile(outputs, qkv)
-    assert "transformer.b" in str(model.reports[0])
+    assert "the order of Net's calls in ComfyUI is not verified" in model.texts[0]
+
+
+def test_z_images_refiners_change_places():
+    names = ["noise_refiner.0", "context_refiner.0", "layers.0"]
+    layers = dict(zip(names, [Precision(pv="fp8"), None, Precision()], strict=True))
+    tuned = Denoiser("ZImageTransformer2DModel", calls=tuple(Call(x, 2, 32) for x in names))
+    model, qkv = patched(profile=Profile(layers, {"transformer": tuned})), hnd()
+    assert_follows_profile(model.forward(calls(qkv, qkv, qkv)), qkv)
+    assert "not verified" not in model.texts[0]
+
+
+def test_a_module_of_another_node_does_not_shift_the_order():
+    def body(attend):
+        assert calls(qkv, block=Block())(attend) == [OWN]
+        return calls(qkv, qkv, qkv)(attend)
+
+    qkv = hnd()
+    assert_follows_profile(patched(profile=profile()).forward(body), qkv)
 
 
 def test_forwards_on_two_threads_keep_their_own_order():
@@ -242,8 +297,8 @@ def test_forwards_on_two_threads_keep_their_own_order():
     def in_step(attend):
         return [(together.wait(), *calls(qkv)(attend))[1] for _ in range(3)]
 
-    with ThreadPoolExecutor(2) as pool:
-        for outputs in pool.map(model.forward, [in_step, in_step]):
+    with model.running(), ThreadPoolExecutor(2) as pool:
+        for outputs in pool.map(model.apply, [in_step, in_step]):
             assert_follows_profile(outputs, qkv)
 
 
@@ -262,7 +317,7 @@ def test_a_step_cache_may_cut_later_forwards_short():
 
 def test_a_call_outside_a_forward_is_not_in_the_profile():
     for model, exact in ((patched(profile=profile()), True), (patched(), False)):
-        (out,) = calls(hnd())(model.attention(model.model_options["transformer_options"]))
+        (out,) = model.apply(calls(hnd()))
         assert (out is OWN) == exact
 
 
@@ -285,9 +340,9 @@ def test_a_profile_of_two_models_needs_a_name():
     both = profile("transformer", "transformer_2")
     with pytest.raises(ProfileError, match=r"\['transformer', 'transformer_2'\]; got None"):
         patched(profile=both)
-    model = patched(profile=both, denoiser="transformer_2")
-    model.sample(calls(hnd(), hnd(), hnd()))
-    assert "transformer_2.b" in str(model.reports[0])
+    both.layers |= {f"transformer.{name}": None for name in "abc"}
+    model, qkv = patched(profile=both, denoiser="transformer_2"), hnd()
+    assert_follows_profile(model.forward(calls(qkv, qkv, qkv)), qkv)
 
 
 def test_each_model_of_a_guider_follows_its_own_node():
@@ -295,14 +350,20 @@ def test_each_model_of_a_guider_follows_its_own_node():
     both.layers |= {f"transformer.{name}": None for name in "abc"}
     first, second = (patched(profile=both, denoiser=name) for name in both.denoisers)
     conditional, unconditional = first.guide(second.clone(), calls(qkv, qkv, qkv))
-    assert all(out is OWN for out in conditional)
+    assert all(out is TORCH for out in conditional)
     assert_follows_profile(unconditional, qkv)
-    assert first.reports[0].quantized == 2
-    assert "unconditional_transformer.b" in str(first.reports[0])
+    assert (first.reports[0].quantized, second.reports[0].quantized) == (0, 2)
+
+
+def test_a_node_on_the_second_model_alone_acts():
+    negative, qkv = patched(), hnd()
+    (first,), (second,) = Model().guide(negative, calls(qkv))
+    assert first is OWN and torch.equal(second, merged(sageattn(*qkv)))
+    assert negative.reports[0].quantized == 1
 
 
 @pytest.mark.parametrize("options", [{}, {"profile": profile()}])
-def test_a_guiders_second_model_stays_exact_without_a_node(options):
+def test_a_guiders_second_model_is_left_to_comfyui_without_a_node(options):
     model = patched(**options)
     _, outputs = model.guide(Model(), calls(hnd(), hnd(), hnd()))
     assert all(out is OWN for out in outputs)
@@ -319,6 +380,11 @@ def test_a_guiders_second_model_stays_exact_without_a_node(options):
         ({"profile": profile(), "denoiser": "unet"}, "got 'unet'"),
         ({"profile": Profile({"model.a": None})}, "lists no calls"),
         ({"denoiser": "unet"}, "no profile"),
+        ({"exact_blocks": "0, 10-12"}, "'10-12'.*blocks.0-11, refiner.0-0"),
+        ({"exact_blocks": "refiner.1"}, "'refiner.1'"),
+        ({"exact_blocks": "layers.0"}, "'layers.0'"),
+        ({"exact_blocks": "5-3"}, "rising.*'5-3'"),
+        ({"exact_blocks": "-1"}, "'-1'"),
     ],
 )
 def test_bad_settings_are_refused_at_the_node(options, message):

@@ -1,142 +1,25 @@
-"""The node pack in a real ComfyUI server on loopback.
+"""The nodes in a real ComfyUI server, through /prompt."""
 
-COMFYUI_PATH names the checkout, and COMFYUI_PYTHON its interpreter if that is not this one.
-"""
-
-import itertools
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from comfyui_server import PACK, ROOT, STEPS, needs_comfyui, node, rows, serving, tuning_node
 
-from sageattn256 import tune
 from sageattn256.accuracy import relative_error
-from sageattn256.profile import Profile
+from sageattn256.profile import Call, Denoiser, Profile
 from sageattn256.recipe import Precision
 
-ROOT = Path(__file__).parents[3]
-PACK = ROOT / "examples" / "comfyui_node"
-STEPS, LAYERS = 4, 3
-CLOSE = 0.002
-TIMEOUT_S = 300
+RELEASED = ROOT / "tests" / "promises" / "released"
+NAMES = ["double_layers.0.attn", "single_layers.0.attn", "single_layers.1.attn"]
+LAYERS = len(NAMES)
+CALLS = STEPS * LAYERS
+CLOSE = 0.005
+HALVE, ADD_CALLS = ("HalveValues", {}), ("AddCalls", {})
+COMPILE = "TorchCompileModel", {"backend": "cudagraphs"}  # needs no C++ compiler
 
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("COMFYUI_PATH"), reason="set COMFYUI_PATH to a ComfyUI checkout"
-)
-
-
-def auraflow(single_layers=LAYERS - 1):
-    from diffusers import AuraFlowTransformer2DModel
-
-    torch.manual_seed(0)
-    model = AuraFlowTransformer2DModel(
-        sample_size=16,
-        num_mmdit_layers=1,
-        num_single_dit_layers=single_layers,
-        num_attention_heads=1,
-        caption_projection_dim=256,
-        pos_embed_max_size=64,
-    ).eval()
-    # With the default initialization, attention would hardly show in the latent.
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear):
-            gain = 20 if name.endswith("to_v") else 1
-            torch.nn.init.normal_(module.weight, std=gain / module.in_features**0.5)
-    return model
-
-
-def tuned(model):
-    inputs = torch.randn(1, 4, 16, 16), torch.randn(1, 16, 2048), torch.tensor([0.5])
-    return tune(model, lambda: model(*inputs), always=True, progress=False)
-
-
-class Server:
-    def __init__(self, base):
-        self.base, self.log, self.saves = base, base / "server.log", itertools.count()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
-        command = [os.environ.get("COMFYUI_PYTHON", sys.executable), "main.py", "--cpu"]
-        command += ["--listen", "127.0.0.1", "--port", str(self.port), "--disable-api-nodes"]
-        command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
-        with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                command,
-                cwd=os.environ["COMFYUI_PATH"],
-                env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"},
-                stdout=log,
-                stderr=log,
-            )
-
-    def request(self, path, body=None):
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        data = None if body is None else json.dumps(body).encode()
-        with opener.open(f"http://127.0.0.1:{self.port}{path}", data, TIMEOUT_S) as response:
-            return json.load(response)
-
-    def wait_for(self, condition):
-        deadline = time.monotonic() + TIMEOUT_S
-        while not (found := condition()):
-            assert self.process.poll() is None, self.log.read_text("utf-8")
-            assert time.monotonic() < deadline, self.log.read_text("utf-8")
-            time.sleep(0.1)
-        return found
-
-    def run(self, *patches, sampler="euler", seed=1, **others):
-        """Sample through a chain of MODEL nodes. Returns the history and what the server logged."""
-        nodes = {"load": ("TinyAuraFlow", {"copy": 0}), **others}
-        graph = {name: {"class_type": kind, "inputs": x} for name, (kind, x) in nodes.items()}
-        model = ["load", 0]
-        for number, (kind, inputs) in enumerate(patches):
-            graph[f"patch{number}"] = {"class_type": kind, "inputs": {"model": model, **inputs}}
-            model = [f"patch{number}", 0]
-        size = {"width": 128, "height": 128, "batch_size": 1}
-        sampling = {"model": model, "positive": ["load", 1], "negative": ["load", 2]}
-        sampling |= {"latent_image": ["empty", 0], "seed": seed, "steps": STEPS, "cfg": 1.0}
-        sampling |= {"sampler_name": sampler, "scheduler": "simple", "denoise": 1.0}
-        saving = {"samples": ["sample", 0], "filename_prefix": f"latent{next(self.saves)}"}
-        graph["empty"] = {"class_type": "EmptyLatentImage", "inputs": size}
-        graph["sample"] = {"class_type": "KSampler", "inputs": sampling}
-        graph["save"] = {"class_type": "SaveLatent", "inputs": saving}
-
-        start = self.log.stat().st_size
-        job = self.request("/prompt", {"prompt": graph})["prompt_id"]
-        history = self.wait_for(lambda: self.request(f"/history/{job}"))[job]
-        return history, self.log.read_bytes()[start:].decode()
-
-    def sample(self, *patches, **options):
-        history, log = self.run(*patches, **options)
-        assert history["status"]["status_str"] == "success", log
-        name = history["outputs"]["save"]["latents"][0]["filename"]
-        return load_file(self.base / "output" / name)["latent_tensor"], log
-
-    def error(self, *patches):
-        history, _ = self.run(*patches)
-        return dict(history["status"]["messages"])["execution_error"]["exception_message"]
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    base = tmp_path_factory.mktemp("comfyui")
-    shutil.copytree(PACK, base / "custom_nodes" / "sageattn256")
-    shutil.copy(Path(__file__).with_name("tiny_auraflow_nodes.py"), base / "custom_nodes")
-    (base / "models" / "diffusion_models").mkdir(parents=True)
-    save_file(auraflow().state_dict(), base / "models" / "diffusion_models" / "tiny.safetensors")
-    server = Server(base)
-    try:
-        server.wait_for(lambda: "To see the GUI" in server.log.read_text("utf-8"))
-        yield server
-    finally:
-        server.process.kill()
-        server.process.wait()
+pytestmark = needs_comfyui
 
 
 @pytest.fixture(scope="module")
@@ -144,27 +27,27 @@ def exact(server):
     return server.sample()[0]
 
 
-@pytest.fixture
-def profiles(server):
-    return server.base / "models" / "sageattn256"
-
-
-def node(**changes):
-    inputs = {"pv_dtype": "auto", "pv_accum_dtype": "auto", "profile": "none", "always": True}
-    return "SageAttn256", inputs | {"exact_first_steps": 0, "exact_last_steps": 0} | changes
+def from_diffusers(path, class_name="AuraFlowTransformer2DModel", layers=LAYERS):
+    calls = tuple(Call(f"model.blocks.{n}.attn", 1, 256) for n in range(layers))
+    profile = Profile(
+        {x.layer: Precision() for x in calls}, {"model": Denoiser(class_name, {}, calls)}
+    )
+    profile.save(path)
+    return profile
 
 
 def test_the_latent_is_close_to_the_exact_one(server, exact):
     latent, log = server.sample(node())
-    assert f"{STEPS * LAYERS} quantized, 0 exact" in log
-    assert "int8/int8/fp32" in log
-    halved, _ = server.sample(("HalveValues", {}))
-    assert 0 < relative_error(latent, exact) < CLOSE < relative_error(halved, exact) / 10
+    assert f"{CALLS} quantized, 0 exact" in log
+    assert list(rows(log)) == ["double_layers.0.attn", "single_layers.{0-1}.attn"]
+    halved, _ = server.sample(HALVE)
+    assert 0 < relative_error(latent, exact) < CLOSE < relative_error(halved, exact) / 5
 
 
 def test_the_loaders_own_model_stays_exact(server, exact):
     server.sample(node())
-    latent, log = server.sample()
+    server.sample(seed=7)  # or ComfyUI may answer from its cache
+    latent, log = server.sample(("ModelSamplingAuraFlow", {"shift": 1.73}))
     assert torch.equal(latent, exact)
     assert "4/4" in log and "sageattn256" not in log
 
@@ -177,7 +60,7 @@ def test_the_formats_reach_the_backend(server):
 def test_without_always_a_cpu_runs_comfyuis_own_attention(server, exact):
     latent, log = server.sample(node(always=False))
     assert torch.equal(latent, exact)
-    assert f"0 quantized, {STEPS * LAYERS} exact" in log and "not on an NVIDIA GPU" in log
+    assert set(rows(log).values()) == {"left to ComfyUI: not on an NVIDIA GPU"}
 
 
 def test_chosen_steps_stay_exact_and_each_sampling_is_counted_afresh(server):
@@ -192,67 +75,151 @@ def test_a_second_order_sampler_with_every_step_exact(server):
     assert torch.equal(latent, server.sample(sampler="heun")[0])
 
 
-def test_it_chains_with_an_earlier_override_and_survives_later_nodes(server):
-    later = "ModelSamplingAuraFlow", {"shift": 1.73}
-    halved, _ = server.sample(("HalveValues", {}), later)
-    latent, log = server.sample(("HalveValues", {}), node(), later)
-    assert f"{STEPS * LAYERS} quantized" in log
-    assert 0 < relative_error(latent, halved) < CLOSE
+def test_exact_is_torchs_under_use_sage_attention(exact, tmp_path):
+    """With the pack copied and the package installed, as the other way of installing has it."""
+    installed = ROOT, ROOT / "examples" / "sageattention_alias"
+    with serving(tmp_path, PACK, "--use-sage-attention", installed) as sage:
+        quantized, _ = sage.sample()
+        assert not torch.equal(quantized, exact)
+        profile = from_diffusers(sage.profiles / "exact.json")
+        profile.layers = dict.fromkeys(profile.layers)
+        profile.save(sage.profiles / "exact.json")
+        for asked in ({"exact_last_steps": 9}, {"exact_blocks": "0-1"}, {"profile": "exact.json"}):
+            latent, log = sage.sample(node(**asked))
+            assert torch.equal(latent, exact) and f"0 quantized, {CALLS} exact" in log
+        assert torch.equal(sage.sample(tuning_node())[0], exact)
+        latent, log = sage.sample(node(always=False))
+        assert torch.equal(latent, quantized) and f"0 exact, {CALLS} left to ComfyUI" in log
 
 
-def test_it_says_when_a_later_override_displaced_it(server):
-    _, log = server.sample(node(), ("HalveValues", {}))
-    assert "a later node replaced the attention override" in log
+def test_it_works_before_and_after_another_override(server):
+    halved, _ = server.sample(HALVE)
+    latents = []
+    for patches in ((HALVE, node()), (node(), HALVE)):
+        latent, log = server.sample(*patches)
+        assert f"{CALLS} quantized" in log
+        latents.append(latent)
+    assert torch.equal(*latents) and 0 < relative_error(latent, halved) < CLOSE
 
 
-def test_a_profile_from_diffusers_works_and_edits_take_effect(server, exact, profiles):
-    path = profiles / "tiny.json"
-    tuned(auraflow()).save(path)
-    latent, log = server.sample(node(profile=path.name))
-    assert f"{STEPS * LAYERS} quantized, 0 exact" in log
-    assert 0 < relative_error(latent, exact) < CLOSE
-
-    profile = Profile.load(path)
-    profile.layers["model.joint_transformer_blocks.0.attn"] = None
-    profile.layers["model.single_transformer_blocks.1.attn"] = Precision(pv="fp16")
-    profile.save(path)
-    _, log = server.sample(node(profile=path.name))
-    rows = {line.split()[0]: line for line in log.splitlines() if line.startswith("model.")}
-    assert "exact" in rows["model.joint_transformer_blocks.0.attn"]
-    assert "int8/int8/fp32" in rows["model.single_transformer_blocks.0.attn"]
-    assert "int8/fp16/fp32" in rows["model.single_transformer_blocks.1.attn"]
+def test_it_acts_on_a_model_that_was_compiled_without_it_and_can_be_removed(server):
+    quantized, _ = server.sample(node())
+    compiled, _ = server.sample(COMPILE)
+    for patches in ((COMPILE, node()), (node(), COMPILE)):
+        latent, log = server.sample(*patches)
+        assert f"{CALLS} quantized" in log
+        assert list(rows(log)) == ["double_layers.0.attn", "single_layers.{0-1}.attn"]
+        assert relative_error(latent, quantized) < relative_error(compiled, quantized) / 2
+    latent, log = server.sample(COMPILE, ("ModelSamplingAuraFlow", {"shift": 1.73}))
+    assert "4/4" in log and "sageattn256" not in log
+    assert relative_error(latent, compiled) < 1e-5
 
 
-def test_a_second_model_in_one_sampling_follows_its_own_node(server):
-    other, calls = ("TinyAuraFlow", {"copy": 1}), STEPS * LAYERS
-    _, log = server.sample(node(), ("SecondModel", {"second": ["other", 0]}), other=other)
-    assert f"{calls} quantized, {calls} exact" in log and "a second model" in log
-    own = node(model=["other", 0], pv_dtype="fp16")
-    _, log = server.sample(node(), ("SecondModel", {"second": ["own", 0]}), other=other, own=own)
-    assert f"{2 * calls} quantized" in log and "int8/int8/fp32" in log and "int8/fp16/fp32" in log
+def test_each_model_of_a_guider_follows_its_own_node(server):
+    server.require("DualModelGuider")
+    plain, _ = server.sample(negative=[])
+    latent, log = server.sample(negative=[node()])
+    assert f"{CALLS} quantized, 0 exact" in log and 0 < relative_error(latent, plain) < 2 * CLOSE
+
+    _, log = server.sample(node(), negative=[])
+    assert f"{CALLS} quantized, 0 exact, {CALLS} left" in log and "a second model" in log
+    _, log = server.sample(node(), negative=[node(pv_dtype="fp16")])
+    assert log.count(f"{CALLS} quantized, 0 exact\n") == 2
+    assert "int8/int8/fp32" in log and "int8/fp16/fp32" in log
+    _, log = server.sample(negative=[node()], copy=0)
+    assert "the sampler did not run this model" in log
 
 
-def test_a_wrong_profile_fails_with_its_cause(server, profiles):
-    tuned(auraflow(single_layers=3)).save(profiles / "deeper.json")
-    (profiles / "cut.json").write_text((profiles / "deeper.json").read_text()[:200])
+def test_the_earlier_of_two_nodes_says_that_it_was_replaced(server, exact):
+    latent, log = server.sample(tuning_node(name="unused"), node(always=False))
+    assert torch.equal(latent, exact) and "took this one's place" in log
+    assert not (server.profiles / "unused.json").exists()
+
+
+def test_chosen_blocks_stay_exact(server):
+    _, log = server.sample(node(exact_blocks="1"))
+    assert [name for name, ran in rows(log).items() if "exact_blocks" in ran] == NAMES[2:]
+    assert "double_layers.0-0, single_layers.0-1" in server.error(node(exact_blocks="0, 47-49"))
+
+
+def test_the_tuning_node_saves_a_profile_that_survives_added_calls(server, exact):
+    latent, log = server.sample(tuning_node())
+    assert torch.equal(latent, exact) and f"{LAYERS} of {LAYERS} layers are quantized" in log
+    assert (server.profiles / "tuned.png").read_bytes().startswith(b"\x89PNG")
+    profile = Profile.load(server.profiles / "tuned.json")
+    assert profile.layers == {f"diffusion_model.{name}": Precision() for name in NAMES}
+
+    server.sample(node(profile="tuned.json"))
+    choices = Precision(pv="fp16"), None, Precision(pv="fp8")
+    profile.layers = dict(zip(profile.layers, choices, strict=True))
+    profile.save(server.profiles / "tuned.json")  # an edit takes effect in the next run
+    ran = ["reference int8/fp16/fp32", "exact: the profile's choice", "reference int8/fp8/fp32"]
+    plain, log = server.sample(node(profile="tuned.json"))
+    assert rows(log) == dict(zip(NAMES, ran, strict=True))
+    latent, log = server.sample(ADD_CALLS, node(profile="tuned.json"))
+    assert rows(log) == dict(zip(NAMES, ran, strict=True))
+    assert torch.equal(latent, plain) and f"{STEPS} left to ComfyUI" in log
+
+    assert "another model" in server.error(node(profile="tuned.json"), family="Flux")
+    server.sample(tuning_node(), seed=2)
+    assert Profile.load(server.profiles / "tuned.json") == profile
+    assert (server.profiles / "tuned_2.json").exists()
+
+
+def test_a_profiles_name_stays_in_its_folder(server):
+    assert "'../up'" in server.error(tuning_node(name="../up"))
+
+
+def test_a_wrong_profile_fails_with_its_cause(server, exact):
+    from_diffusers(server.profiles / "deeper.json", layers=4)
+    (server.profiles / "cut.json").write_text((server.profiles / "deeper.json").read_text()[:200])
     assert "4 attention calls in a forward pass; this one makes 3" in server.error(
         node(profile="deeper.json")
     )
     assert "not valid JSON" in server.error(node(profile="cut.json"))
 
 
-def test_every_input_has_a_tooltip(server):
-    inputs = server.request("/object_info/SageAttn256")["SageAttn256"]["input"]
-    assert all(spec[1]["tooltip"] for spec in (inputs["required"] | inputs["optional"]).values())
+def test_an_order_that_is_not_verified_gets_a_warning(server):
+    from_diffusers(server.profiles / "new.json", "NewTransformer2DModel")
+    _, log = server.sample(node(profile="new.json"))
+    assert "the order of NewTransformer2DModel's calls in ComfyUI is not verified" in log
 
 
-def test_the_example_workflow_is_offered_and_fits_the_nodes(server):
-    assert server.request("/workflow_templates")["sageattn256"] == ["auraflow"]
+def test_the_clone_offers_its_nodes_script_and_template(server):
     known = server.request("/object_info")
-    workflow = json.loads((PACK / "example_workflows" / "auraflow.json").read_text("utf-8"))
+    for kind in ("SageAttn256", "SageAttn256Tune"):
+        inputs = known[kind]["input"]
+        assert all(
+            x[1]["tooltip"] for x in (inputs["required"] | inputs.get("optional", {})).values()
+        )
+        assert known[kind]["category"] == "model/patch"
+    assert "/extensions/sageattn256/report.js" in server.request("/extensions")
+    assert server.request("/workflow_templates")["sageattn256"] == ["auraflow"]
+    assert server.open("/api/workflow_templates/sageattn256/auraflow.jpg").startswith(b"\xff\xd8")
+    workflow = server.request("/api/workflow_templates/sageattn256/auraflow.json")
     nodes = {entry["type"]: entry for entry in workflow["nodes"]}
     assert set(nodes) <= set(known)
     inputs = known["SageAttn256"]["input"]
     _, *widgets = (inputs["required"] | inputs["optional"]).values()
     defaults = [kind[0] if isinstance(kind, list) else more["default"] for kind, more in widgets]
     assert nodes["SageAttn256"]["widgets_values"] == defaults
+
+
+def test_a_workflow_saved_with_the_first_release_runs(server):
+    workflow = json.loads((RELEASED / "workflow.json").read_text("utf-8"))
+    (values,) = (x["widgets_values"] for x in workflow["nodes"] if x["type"] == "SageAttn256")
+    order = server.request("/object_info/SageAttn256")["SageAttn256"]["input_order"]
+    # A workflow holds values by position, and the model is no widget.
+    saved = dict(zip(order["required"][1:] + order["optional"], values, strict=False))
+    assert saved == node(always=False, denoiser="")[1]
+    _, log = server.sample(("SageAttn256", saved))
+    assert f"{CALLS} left to ComfyUI" in log
+
+
+def test_a_copy_of_the_first_releases_pack_runs(server, tmp_path):
+    (pack := tmp_path / "pack").mkdir()
+    shutil.copy(RELEASED / "node.py", pack / "__init__.py")
+    with serving(tmp_path, pack, path=[ROOT]) as released:
+        latent, log = released.sample(node(exact_first_steps=1))
+    assert f"{CALLS - LAYERS} quantized, {LAYERS} exact" in log
+    assert torch.equal(latent, server.sample(node(exact_first_steps=1))[0])

@@ -1,0 +1,121 @@
+"""The node that quantizes a model's attention."""
+
+import os
+from typing import Any
+
+import folder_paths
+
+from sageattn256.integrations.comfyui import patch_comfyui
+
+from .host import CATEGORY, FOLDER, Panel
+
+NONE, AUTO = "none", "auto"
+
+
+def _steps(tooltip: str) -> tuple[str, dict[str, Any]]:
+    return "INT", {"default": 0, "min": 0, "max": 10000, "tooltip": tooltip}
+
+
+class SageAttn256:
+    DESCRIPTION = (
+        "Runs this model's attention in 8 bits where that is faster. After sampling, the node"
+        " shows the time saved, and why any call was not quantized."
+    )
+    CATEGORY = CATEGORY
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("A copy of the model with quantized attention. The input is unchanged.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        files = folder_paths.get_filename_list(FOLDER)
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "The diffusion model, from its loader or a patch."}),
+                "pv_dtype": (
+                    [AUTO, "int8", "fp8", "fp16"],
+                    {
+                        "tooltip": "The format of the attention weights and values. auto is int8"
+                        " unless the accumulator needs a float. fp16 is slower and more accurate."
+                    },
+                ),
+                "pv_accum_dtype": (
+                    [AUTO, "fp32", "fp16+fp32", "fp16"],
+                    {
+                        "tooltip": "How values are summed. auto is fp32, and the one to use on"
+                        " GeForce cards too. The fp16 modes need fp8 or fp16 values, and"
+                        " are no faster."
+                    },
+                ),
+                "profile": (
+                    [NONE, *(name for name in files if name.lower().endswith(".json"))],
+                    {
+                        "tooltip": "A precision for each layer, from the tuning node,"
+                        f" in models/{FOLDER}. Leave the two settings above on auto."
+                    },
+                ),
+                "exact_first_steps": _steps("Steps at the start that stay exact: composition."),
+                "exact_last_steps": _steps("Steps at the end that stay exact: fine detail."),
+                "always": (
+                    "BOOLEAN",
+                    {
+                        "default": False,
+                        "tooltip": "Quantize every call that can be, even where that is slower,"
+                        " as with few tokens or on a CPU.",
+                    },
+                ),
+            },
+            "optional": {
+                "denoiser": (
+                    "STRING",
+                    {
+                        "default": "",
+                        "tooltip": "Only for a diffusers profile of several models: which one this"
+                        " is, such as transformer or unconditional_transformer.",
+                    },
+                ),
+                "exact_blocks": (
+                    "STRING",
+                    {
+                        "default": "",
+                        "tooltip": "Blocks that stay exact, as in 0, 47-49. A number means that"
+                        " block of every list in the model; single_blocks.3 means just one.",
+                    },
+                ),
+            },
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def IS_CHANGED(cls, profile: str = NONE, **inputs: Any) -> int:
+        """Makes an edit to the profile take effect in the next run."""
+        path = None if profile in (NONE, None) else folder_paths.get_full_path(FOLDER, profile)
+        return 0 if path is None else os.stat(path).st_mtime_ns
+
+    def patch(
+        self,
+        model: Any,
+        pv_dtype: str,
+        pv_accum_dtype: str,
+        profile: str,
+        exact_first_steps: int,
+        exact_last_steps: int,
+        always: bool,
+        node_id: str,
+        denoiser: str = "",
+        exact_blocks: str = "",
+    ) -> tuple[Any]:
+        path = None if profile == NONE else folder_paths.get_full_path_or_raise(FOLDER, profile)
+        patched = patch_comfyui(
+            model,
+            always=always,
+            exact_first_steps=exact_first_steps,
+            exact_last_steps=exact_last_steps,
+            exact_blocks=exact_blocks,
+            profile=path,
+            denoiser=denoiser.strip() or None,
+            on_report=Panel(node_id).show,
+            pv_dtype=None if pv_dtype == AUTO else pv_dtype,
+            pv_accum_dtype=None if pv_accum_dtype == AUTO else pv_accum_dtype,
+        )
+        return (patched,)

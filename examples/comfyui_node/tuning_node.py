@@ -1,0 +1,116 @@
+"""The node that measures a model's attention layers, and saves a profile of them."""
+
+import importlib.util
+import itertools
+import logging
+import re
+import uuid
+from pathlib import Path
+from typing import Any
+
+import folder_paths
+
+from sageattn256 import cures
+from sageattn256.integrations.comfyui import tune_comfyui
+from sageattn256.tuning.result import TunedProfile
+from sageattn256.tuning.tuner import DEFAULT_MAX_ERROR
+
+from .host import CATEGORY, FOLDER, Panel
+
+logger = logging.getLogger("sageattn256")
+
+
+class SageAttn256Tune:
+    DESCRIPTION = (
+        "Samples with exact attention, and measures what 8 bits would do to every layer. Afterwards"
+        " it shows the errors, and saves a profile for the Quantized Attention node."
+    )
+    CATEGORY = CATEGORY
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("A copy of the model that is measured whenever it samples.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {
+            "required": {
+                "model": ("MODEL", {"tooltip": "The model, with the LoRAs that you will use."}),
+                "name": (
+                    "STRING",
+                    {
+                        "default": "tuned",
+                        "tooltip": f"Of the profile, in models/{FOLDER}. A number is added if"
+                        " that name is taken.",
+                    },
+                ),
+                "max_error_percent": (
+                    "FLOAT",
+                    {
+                        "default": 100 * DEFAULT_MAX_ERROR,
+                        "min": 0.1,
+                        "max": 50.0,
+                        "step": 0.1,
+                        "tooltip": "The budget for each layer's error against float64.",
+                    },
+                ),
+                "always": (
+                    "BOOLEAN",
+                    {
+                        "default": False,
+                        "tooltip": "Choose a precision within the budget even where exact"
+                        " attention is faster, as on a CPU.",
+                    },
+                ),
+            },
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
+
+    def patch(
+        self, model: Any, name: str, max_error_percent: float, always: bool, node_id: str
+    ) -> tuple[Any]:
+        folder, stem = Path(folder_paths.get_folder_paths(FOLDER)[0]), _stem(name)
+        _check_can_save(folder)
+        panel = Panel(node_id)
+
+        def warn(text: str) -> None:
+            logger.warning("[sageattn256] %s", text)
+            panel.show(text)
+
+        def save(profile: TunedProfile) -> None:
+            logger.info("[sageattn256] %s", profile)
+            try:
+                path = _unused(folder, stem)
+                profile.save(path)
+                logger.info("[sageattn256] Saved the profile as %s", path)
+                profile.save_picture(picture := path.with_suffix(".png"))
+                panel.show(f"Saved as {path.name}\n{profile.summary()}", picture)
+            except OSError as error:  # raising would cost the user the sampled latent too
+                warn(f"Cannot save in {folder}: {error}")
+
+        return (tune_comfyui(model, save, warn, max_error_percent / 100, always=always),)
+
+
+def _stem(name: str) -> str:
+    stem = name.strip().removesuffix(".json")
+    if not re.fullmatch(r"\w[\w .,()+-]{0,99}", stem):
+        raise ValueError(f"name must be a short file name without a folder, got {name!r}")
+    return stem
+
+
+def _check_can_save(folder: Path) -> None:
+    """Before the sampling, which may take many minutes."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise ImportError(f"the picture needs matplotlib: {cures.pip('install', 'matplotlib')}")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (probe := folder / f".{uuid.uuid4().hex}").touch()
+        probe.unlink()
+    except OSError as error:
+        raise OSError(f"cannot save a profile in {folder}: {error}") from None
+
+
+def _unused(folder: Path, stem: str) -> Path:
+    """An earlier profile may hold the user's edits."""
+    stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    paths = (folder / f"{stem}.json" for stem in stems)
+    return next(p for p in paths if not p.exists() and not p.with_suffix(".png").exists())

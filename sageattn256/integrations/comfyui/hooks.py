@@ -1,0 +1,226 @@
+"""Brings a node every attention call of its model, for as long as that model samples.
+
+ComfyUI's slot for an override is not enough. Some models pass no `transformer_options` to
+attention, a compiled graph does not notice a new override, a later node may overwrite the slot, and
+a guider of two models runs both with the first one's options. So during a sampling the model's
+`apply_model` and ComfyUI's attention function are wrapped too.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .call import Attention, HostCall, torch_attention
+from .forward import Forward
+from .layers import calling_module, named_modules
+
+SLOT = "optimized_attention_override"
+KEY = "sageattn256"  # of our callbacks on a ModelPatcher
+
+REPLACED = "Not in effect: a later sageattn256 node took this one's place."
+NO_CALLS = (
+    "No attention call arrived: this model does not use ComfyUI's attention function,"
+    " or another node replaced its attention layers."
+)
+NO_FORWARD = (
+    "Not in effect: the sampler did not run this model. A guider that is given one model twice"
+    " runs only the first, so put the node there."
+)
+STOPPED = "The sampling stopped before its end."
+SECOND_MODEL = "a second model, without this node"
+TAKEN = "taken by another attention node"
+OUTSIDE = "outside the model"  # in place of a layer's name
+
+_FUNCTIONS = "optimized_attention", "optimized_attention_masked"
+
+
+class Node(Protocol):
+    """What a node does with its model's samplings."""
+
+    def start(self) -> None: ...
+
+    def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
+        """`forward` is None under a sampler that does not tell the ModelPatcher that it runs."""
+
+    def miss(self, layer: str, reason: str) -> None:
+        """Notes a call that is not this node's to compute."""
+
+    def end_forward(self, forward: Forward) -> None: ...
+
+    def finish(self, obstacle: str | None) -> None:
+        """`obstacle` says why no call arrived, or that the sampling did not end."""
+
+
+def attach(model: Any, node: Node) -> Any:
+    """A clone of `model`, a ModelPatcher, whose attention calls go to `node`."""
+    clone = model.clone()
+    options = clone.model_options.setdefault("transformer_options", {})
+    earlier = options.get(SLOT)
+    if isinstance(earlier, _Override):  # or it would quantize what this node keeps exact
+        earlier = earlier.earlier
+    hook = _Hook(node)
+    options[SLOT] = _Override(earlier, hook)
+    clone.add_callback_with_key("on_pre_run", KEY, hook.pre_run)
+    clone.add_callback_with_key("on_cleanup", KEY, hook.cleanup)
+    return clone
+
+
+class _Hook:
+    """Follows the samplings of one node's model, which has a ModelPatcher on each of its GPUs."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.names: dict[int, str] = {}  # by the module's id
+        self.running: dict[int, ExitStack] = {}  # by the ModelPatcher's id
+        self.obstacle: str | None = None
+
+    def pre_run(self, patcher: Any) -> None:
+        if id(patcher) in self.running:
+            return
+        if not self.running:
+            self.names, self.obstacle = {}, NO_FORWARD
+            self.node.start()
+        undo = self.running[id(patcher)] = ExitStack()
+        if patcher.get_callbacks("on_pre_run", KEY)[-1] != self.pre_run:
+            self.obstacle = REPLACED
+            return
+        model = patcher.model
+        self.names |= {id(module): name for name, module in named_modules(model.diffusion_model)}
+        wrapper = functools.partial(self._apply_model, patcher, model.apply_model)
+        undo.enter_context(_replaced(vars(model), "apply_model", wrapper))
+        for namespace, name in _attention_functions():
+            undo.enter_context(_replaced(namespace, name, _with_override(namespace[name])))
+
+    def cleanup(self, patcher: Any) -> None:
+        if (undo := self.running.pop(id(patcher), None)) is not None:
+            undo.close()
+            if not self.running:
+                # ComfyUI cleans up in a `finally`, so an error or an interrupt is still in flight.
+                self.node.finish(STOPPED if sys.exc_info()[0] else self.obstacle)
+
+    def _apply_model(
+        self, patcher: Any, apply_model: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if patcher.model.current_patcher is not patcher:
+            return apply_model(*args, **kwargs)
+        self.obstacle = self.obstacle and NO_CALLS
+        forward = Forward(kwargs.get("transformer_options", {}))
+        with _running((self, forward)):
+            out = apply_model(*args, **kwargs)
+        self.node.end_forward(forward)
+        return out
+
+    def locate(self, forward: Forward) -> None:
+        """Names the call that has just arrived."""
+        self.obstacle = None
+        module = calling_module()
+        if id(module) in self.names:
+            forward.layer, forward.position = self.names[id(module)], forward.calls
+            forward.calls += 1
+        else:
+            forward.layer, forward.position = type(module).__name__, None
+
+
+# The pass that this thread is in. While one of its calls is under way it is _IN_CALL.
+_current: ContextVar[Any] = ContextVar("sageattn256_forward", default=None)
+_IN_CALL = object()
+
+
+@contextmanager
+def _running(state: object) -> Iterator[None]:
+    token = _current.set(state)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@dataclass(frozen=True, eq=False)
+class _Override:
+    """What goes in ComfyUI's slot. The override that was there goes first, with us as its function.
+
+    It may change the inputs, as regional prompts do.
+    """
+
+    earlier: Attention | None
+    hook: _Hook | None = None  # whose options these are
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_Override":
+        """Later nodes deep-copy the slot but share the callbacks, and the two must stay a pair."""
+        return self
+
+    # A compiled block is reused for every layer, and could not hold each one's name.
+    @torch.compiler.disable
+    def __call__(self, func: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
+        state = _current.get()
+        hook, forward = state if isinstance(state, tuple) else (self.hook, None)
+        if state is _IN_CALL or hook is None:
+            return self._after_earlier(func, args, kwargs)
+        if forward is None and hook.running:
+            hook.node.miss(OUTSIDE, SECOND_MODEL)
+            return self._after_earlier(func, args, kwargs)
+        if forward is not None:
+            hook.locate(forward)
+        reached = False
+
+        def attention(*args: Any, **kwargs: Any) -> Tensor:
+            nonlocal reached
+            reached = True
+            return hook.node.attend(HostCall(func, args, kwargs), forward)
+
+        with _running(_IN_CALL):
+            out = self._after_earlier(attention, args, kwargs)
+        if not reached:
+            hook.node.miss(OUTSIDE if forward is None else forward.layer, TAKEN)
+        return out
+
+    def _after_earlier(self, func: Attention, args: Any, kwargs: Any) -> Tensor:
+        if self.earlier is None:
+            return func(*args, **kwargs)
+        return self.earlier(func, *args, **kwargs)
+
+
+@functools.cache  # the same function in every sampling, or a compiled model would compile again
+def _with_override(function: Attention) -> Attention:
+    """ComfyUI's attention function with us in its slot, whatever options it is given.
+
+    torch.compile does notice that a function is another one.
+    """
+
+    @torch.compiler.disable
+    def attention(*args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(_current.get(), tuple):
+            options = kwargs.get("transformer_options") or {}
+            kwargs["transformer_options"] = options | {SLOT: _Override(options.get(SLOT))}
+        return function(*args, **kwargs)
+
+    return attention
+
+
+def _attention_functions() -> Iterator[tuple[dict[str, Any], str]]:
+    """Each model's source imports the function by name, so each has its own reference to it."""
+    reads_slot = torch_attention().__code__  # ComfyUI wraps all of them in the same decorator
+    for module in list(sys.modules.values()):
+        namespace = getattr(module, "__dict__", {})
+        for name in _FUNCTIONS:
+            if getattr(namespace.get(name), "__code__", None) is reads_slot:
+                yield namespace, name
+
+
+@contextmanager
+def _replaced(namespace: dict[str, Any], name: str, value: object) -> Iterator[None]:
+    before = {name: namespace[name]} if name in namespace else {}
+    namespace[name] = value
+    try:
+        yield
+    finally:
+        if namespace.get(name) is value:  # or another node has put in its own since
+            del namespace[name]
+            namespace.update(before)

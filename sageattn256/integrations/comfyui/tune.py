@@ -1,0 +1,96 @@
+"""`tune_comfyui`: tuning during the user's own sampling."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...profile import Call, Denoiser
+from ...recipe import check_options
+from ...tuning.measure import Measurer, spread
+from ...tuning.result import TunedProfile
+from ...tuning.survey import Sdpa
+from ...tuning.tuner import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings, conclude
+from .call import HostCall
+from .forward import Forward, Step
+from .hooks import TAKEN, attach
+from .layers import DENOISER
+from .profiles import describe
+
+
+def tune_comfyui(
+    model: Any,
+    on_tuned: Callable[[TunedProfile], object],
+    on_obstacle: Callable[[str], object],
+    max_error: float = DEFAULT_MAX_ERROR,
+    *,
+    always: bool = False,
+    backend: str | None = None,
+    samples: int = DEFAULT_SAMPLES,
+) -> Any:
+    """A clone of `model`, a ComfyUI ModelPatcher, that samples exactly and measures every layer.
+
+    After each sampling, `on_tuned` is given the profile, or `on_obstacle` why there is none.
+    The other arguments are `tune`'s.
+    """
+    check_settings(max_error, samples, always=always)
+    check_options(backend=backend)
+    tuned = describe(model.get_model_object(DENOISER))
+
+    def done(measurer: Measurer, calls: tuple[Call, ...]) -> None:
+        denoiser = Denoiser(tuned.class_name, tuned.config, calls)
+        on_tuned(conclude(measurer, {DENOISER: denoiser}, max_error, always))
+
+    return attach(model, _Tuner(backend, samples, done, on_obstacle))
+
+
+class _Tuner:
+    def __init__(
+        self,
+        backend: str | None,
+        samples: int,
+        on_measured: Callable[[Measurer, tuple[Call, ...]], object],
+        on_obstacle: Callable[[str], object],
+    ) -> None:
+        self._backend, self._samples = backend, samples
+        self._on_measured, self._on_obstacle = on_measured, on_obstacle
+        self.start()
+
+    def start(self) -> None:
+        self._measurer = Measurer(self._backend, capture=False)
+        self._calls: dict[Call, None] = {}  # in the order of their first arrival
+        self._measured: set[object] = set()
+
+    def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
+        if call.wants_full_precision:
+            return call.leave()
+        if forward is not None and forward.position is not None:
+            self._observe(call, forward)
+        return call.exact()
+
+    def _observe(self, call: HostCall, forward: Forward) -> None:
+        sdpa = Sdpa(call.q, call.k, call.v, call.mask, 0.0, False, call.scale, call.enable_gqa)
+        self._calls[Call(forward.layer, call.q.size(-3), call.q.size(-1))] = None
+        # A step cache may skip a chosen step, so a layer's first call from then on is measured.
+        step = forward.step or Step(0, 1)
+        due = max(chosen for chosen in spread(step.steps, self._samples) if chosen <= step.number)
+        sample = forward.layer, sdpa.kind, due, tuple(forward.options.get("cond_or_uncond", ()))
+        if sample in self._measured:
+            self._measurer.count(forward.layer, sdpa)
+        else:
+            self._measured.add(sample)
+            self._measurer.measure(forward.layer, sdpa)
+
+    def miss(self, layer: str, reason: str) -> None:
+        pass
+
+    def end_forward(self, forward: Forward) -> None:
+        pass
+
+    def finish(self, obstacle: str | None) -> None:
+        if obstacle is None and self._calls:
+            self._on_measured(self._measurer, tuple(self._calls))
+        else:
+            self._on_obstacle(
+                obstacle or f"Nothing to measure: every call needs full precision, or was {TAKEN}."
+            )

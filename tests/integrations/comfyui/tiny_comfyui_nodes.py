@@ -1,0 +1,176 @@
+"""Custom nodes for the server tests. They run inside ComfyUI, not under pytest."""
+
+import comfy.model_patcher
+import comfy.supported_models
+import torch
+from comfy.ldm.modules import attention
+
+TEXT, WIDTH = 16, 16  # the prompt's tokens, and their size
+_ROPE = [8, 12, 12]
+_FLUX = {"vec_in_dim": WIDTH, "context_in_dim": WIDTH, "hidden_size": 64, "num_heads": 2}
+_FLUX |= {"mlp_ratio": 1.0, "depth": 1, "depth_single_blocks": 2, "axes_dim": _ROPE, "theta": 256}
+_FLUX |= {"in_channels": 16, "out_channels": 16, "qkv_bias": True, "guidance_embed": False}
+_UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True}
+_UNET |= {"context_dim": WIDTH, "legacy": False, "transformer_depth_middle": 1}
+
+# ComfyUI's class of settings, the settings that make the model small, and the latent's shape.
+FAMILIES = {
+    "AuraFlow": (
+        "AuraFlow",
+        {"dim": 256, "global_conddim": 256, "n_heads": 1, "n_layers": 3, "n_double_layers": 1}
+        | {"max_seq": 1024, "cond_seq_dim": WIDTH},
+        (4, 16, 16),
+    ),
+    "Ideogram 4": (
+        "Ideogram4",
+        {"num_layers": 2, "num_attention_heads": 1, "intermediate_size": 32, "adaln_dim": 16}
+        | {"llm_features_dim": WIDTH},
+        (128, 8, 8),
+    ),
+    "Flux": ("FluxSchnell", _FLUX | {"patch_size": 2, "txt_ids_dims": []}, (16, 16, 16)),
+    "Qwen-Image": (
+        "QwenImage",
+        {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32}
+        | {"joint_attention_dim": WIDTH, "axes_dims_rope": _ROPE},
+        (16, 1, 16, 16),
+    ),
+    "Wan 14B": (
+        "WAN21_T2V",
+        {"dim": 64, "num_heads": 2, "num_layers": 2, "ffn_dim": 32, "text_dim": WIDTH},
+        (16, 2, 16, 16),
+    ),
+    "SDXL": (
+        "SDXL",
+        _UNET
+        | {"model_channels": 32, "channel_mult": [1, 1, 2], "num_res_blocks": [1, 1, 1]}
+        | {"transformer_depth": [0, 1, 1], "transformer_depth_output": [0, 0, 1, 1, 1, 1]}
+        | {"num_heads": 1, "num_head_channels": -1, "use_linear_in_transformer": True}
+        | {"num_classes": "sequential", "adm_in_channels": WIDTH + 1536},
+        (4, 16, 16),
+    ),
+    "SD 1.5": (
+        "SD15",
+        _UNET
+        | {"model_channels": 160, "channel_mult": [1, 2], "num_res_blocks": [1, 1]}
+        | {"transformer_depth": [1, 0], "transformer_depth_output": [1, 1, 0, 0], "num_heads": 4},
+        (4, 8, 8),
+    ),
+    "Z-Image": (
+        "ZImage",
+        {"dim": 256, "n_heads": 8, "n_kv_heads": 8, "n_layers": 2, "in_channels": 16}
+        | {"cap_feat_dim": WIDTH, "axes_dims": _ROPE, "qk_norm": True, "ffn_dim_multiplier": 1.0}
+        | {"z_image_modulation": True, "pad_tokens_multiple": 32},
+        (16, 16, 16),
+    ),
+    "HunyuanVideo": (
+        "HunyuanVideo",
+        _FLUX
+        | {"patch_size": [1, 2, 2], "byt5": False, "meanflow": False, "meanflow_sum": False}
+        | {"use_cond_type_embedding": False, "vision_in_dim": None},
+        (16, 2, 16, 16),
+    ),
+    "LTX-Video": (
+        "LTXV",
+        {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32}
+        | {"cross_attention_dim": 64, "caption_channels": WIDTH},
+        (128, 2, 8, 8),
+    ),
+    "Krea 2": (
+        "Krea2",
+        {"features": 128, "heads": 4, "kvheads": 2, "layers": 2, "multiplier": 1}
+        | {"txtdim": 64, "txtlayers": 2, "txtheads": 2, "txtkvheads": 2},
+        (16, 1, 16, 16),
+    ),
+    "ERNIE-Image": (
+        "ErnieImage",
+        {"hidden_size": 64, "num_attention_heads": 2, "num_layers": 2, "ffn_hidden_size": 32}
+        | {"text_in_dim": WIDTH, "rope_axes_dim": _ROPE},
+        (128, 8, 8),
+    ),
+}
+_ONLY_IN_LATER_RELEASES = (
+    "txt_ids_dims",
+    "meanflow_sum",
+    "use_cond_type_embedding",
+    "vision_in_dim",
+)
+
+
+class TinyModel:
+    """One of ComfyUI's own model classes, small and with random weights."""
+
+    FUNCTION = "load"
+    RETURN_TYPES = ("MODEL", "CONDITIONING", "CONDITIONING", "LATENT")
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        known = [name for name, x in FAMILIES.items() if hasattr(comfy.supported_models, x[0])]
+        # Equal inputs would share one cached model.
+        return {"required": {"family": (known,), "copy": ("INT",)}}
+
+    def load(self, family, copy):
+        kind, settings, latent = FAMILIES[family]
+        config = getattr(comfy.supported_models, kind)
+        config = config(config.unet_config | settings)
+        config.unet_config.update(settings)
+        if not hasattr(comfy.supported_models, "HunyuanVideo15"):
+            for name in _ONLY_IN_LATER_RELEASES:
+                config.unet_config.pop(name, None)
+        config.set_inference_dtype(torch.float32, None)
+        model = config.get_model({})
+        torch.manual_seed(0)
+        for weight in model.diffusion_model.parameters():
+            if weight.ndim == 1:
+                weight.data.normal_(0.5, 0.2)
+            else:
+                weight.data.normal_(std=weight[0].numel() ** -0.5)
+        texts = torch.randn(2, 1, TEXT, 128 if family == "Krea 2" else WIDTH)
+        padded = {"attention_mask": (torch.arange(TEXT)[None] < 12).long()}
+        extras = padded if family == "LTX-Video" else {}
+        prompts = ([[text, {"pooled_output": text[:, 0], **extras}]] for text in texts)
+        cpu = torch.device("cpu")
+        patcher = comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+        return patcher, *prompts, {"samples": torch.zeros(1, *latent)}
+
+
+class _Patch:
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+
+class HalveValues(_Patch):
+    """An attention override of the kind that changes the inputs and passes them on."""
+
+    def patch(self, model):
+        def override(func, q, k, v, *args, **kwargs):
+            return func(q, k, v / 2, *args, **kwargs)
+
+        model = model.clone()
+        model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
+
+
+class _Adapter(torch.nn.Module):
+    def forward(self, x, options):
+        return attention.optimized_attention(x, x, x, 1, transformer_options=options)
+
+
+class AddCalls(_Patch):
+    """Runs AuraFlow's first block twice, and attention of its own, to no effect on the result."""
+
+    def patch(self, model):
+        def block(args, extra):
+            _Adapter()(args["img"], args["transformer_options"])
+            extra["original_block"](args)
+            return extra["original_block"](args)
+
+        model = model.clone()
+        model.set_model_patch_replace(block, "dit", "double_block", 0)
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, HalveValues, AddCalls)}
