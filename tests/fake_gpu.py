@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from sageattn256.router import Router, call, function, measure, store, tables
+from sageattn256.router import call, forget, measure, tables
 from sageattn256.router.decision import Timing
 
 FEWEST_KEYS = 40  # a call with fewer is too small to be timed
@@ -20,10 +20,6 @@ class FakeGpu:
         self.timed.append(tensors)
         return Timing(self.speedup, 1.0)
 
-    def new_process(self):
-        store._kept.clear()
-        function._router = Router(stats=function.Stats(in_graphs=False))
-
 
 @pytest.fixture
 def fake_gpu(monkeypatch, tmp_path):
@@ -35,7 +31,6 @@ def fake_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(tables, "WORTH_TIMING", tables.Least(1, FEWEST_KEYS))
     monkeypatch.setattr(tables, "expects_gain", lambda *_: fake.table_expects_gain)
     monkeypatch.setattr(measure, "_time", fake.time)
-    monkeypatch.setattr(store, "_kept", {})
-    monkeypatch.setattr(function, "_router", None)
-    fake.new_process()
-    return fake
+    forget()
+    yield fake
+    forget()

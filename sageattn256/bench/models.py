@@ -17,8 +17,10 @@ from torch import Tensor, nn
 from ..accuracy import relative_error
 from ..integrations.diffusers import patch_diffusers
 from ..table import render
+from ..timing import synchronize
 from .families import FAMILIES, Family, Inputs
-from .timing import describe, synchronize
+from .routing import DEFAULT, EFFICIENT, held_to
+from .timing import describe
 
 
 class Step(NamedTuple):
@@ -27,9 +29,11 @@ class Step(NamedTuple):
     side: int
     text: int
     pairs: int  # few for steps of seconds, many for those that jitter with the host
+    kernels: str = DEFAULT  # torch's, on both sides
+    compiled: bool = False  # each repeated block, on both sides
 
 
-STEPS = (
+_PLAIN = (
     Step("AuraFlow 1024 px", FAMILIES["AuraFlow"], 64, 256, 6),
     Step("AuraFlow 1536 px", FAMILIES["AuraFlow"], 96, 256, 4),
     Step("Ideogram 4 2048 px", FAMILIES["Ideogram 4"], 128, 2048, 2),
@@ -38,6 +42,15 @@ STEPS = (
     Step("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 50),
     Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
     Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 2),
+)
+_AURAFLOW, _, _, _FLUX, _, _SDXL, _, _ = _PLAIN
+STEPS = (
+    *_PLAIN,
+    *(
+        step._replace(name=f"{step.name}, memory-efficient kernel", kernels=EFFICIENT)
+        for step in (_SDXL._replace(pairs=20), _FLUX, _AURAFLOW)
+    ),
+    *(step._replace(name=f"{step.name}, compiled", compiled=True) for step in (_FLUX, _AURAFLOW)),
 )
 
 
@@ -107,6 +120,14 @@ def compare(exact: Callable[[], float], patched: Callable[[], float], pairs: int
     }
 
 
+def _compile_blocks(model: nn.Module) -> None:
+    """As `compile_repeated_blocks` does, which not every model has."""
+    torch.compiler.reset()
+    for blocks in model.children():
+        for block in blocks if isinstance(blocks, nn.ModuleList) else ():
+            block.compile(fullgraph=True, dynamic=False)
+
+
 @torch.no_grad()
 def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
@@ -114,6 +135,8 @@ def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     model = build(step.family, device)
     inputs: Inputs = step.family.inputs(model, step.side, step.text)
     outputs: dict[str, Tensor] = {}
+    if step.compiled:
+        _compile_blocks(model)
 
     def timed(side: str) -> float:
         synchronize(device)
@@ -126,8 +149,8 @@ def _measure(step: Step, device: torch.device) -> dict[str, Any]:
         with patch.lifted():
             return timed("torch")
 
-    with patch_diffusers(model) as patch:
-        exact()  # each side's first step loads its kernels
+    with held_to(step.kernels), patch_diffusers(model) as patch:
+        exact()  # each side's first step loads its kernels, and the router times its calls
         timed("patched")
         counts = {"quantized": patch.stats.quantized, "exact": patch.stats.exact}
         times = compare(exact, lambda: timed("patched"), step.pairs)

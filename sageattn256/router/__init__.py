@@ -6,7 +6,7 @@ it a timing from `measure` where one would settle the matter.
 
 from .call import Request
 from .decision import NO_GPU, SLOWER
-from .function import scaled_dot_product_attention
+from .function import forget, scaled_dot_product_attention
 from .measure import TORCH, Rival
 from .router import Router
 
@@ -17,5 +17,6 @@ __all__ = [
     "Request",
     "Rival",
     "Router",
+    "forget",
     "scaled_dot_product_attention",
 ]

@@ -8,6 +8,7 @@ from torch.overrides import has_torch_function_variadic
 from .. import slot
 from ..sdpa import torch_attention
 from ..stats import Stats
+from . import store
 from .call import Request
 from .measure import TORCH
 from .router import Router
@@ -43,6 +44,12 @@ def scaled_dot_product_attention(
     return torch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
+
+
+def forget(on_disk: bool = False) -> None:
+    """Drop this process's timings, and the stored ones too. A patch keeps the routes it has."""
+    store.forget(on_disk)
+    _router.stats = Stats(in_graphs=False)
 
 
 def _overridden(*args: Any, **kwargs: Any) -> Tensor:

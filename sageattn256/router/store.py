@@ -3,6 +3,7 @@
 Each has a file of its own in the kernel cache. A damaged or unwritable one only costs a new timing.
 """
 
+import contextlib
 import hashlib
 import json
 import math
@@ -18,6 +19,7 @@ from .decision import Timing
 
 BUCKETS_AN_OCTAVE = 4  # so a prompt's length seldom makes a new kind of call
 _MOST_KEPT = 1024
+_PREFIX = "timing-"
 
 # This process's timings, for a store that cannot be written. All are for one operation.
 _kept: dict[str, Timing] = {}
@@ -29,7 +31,7 @@ def key(call: Call, target: Target, rival: str) -> str:
     buckets = [round(BUCKETS_AN_OCTAVE * math.log2(size)) for size in sizes]
     kind = (buckets, call.head_dim, call.dtype, call.mask, call.causal)
     facts = (kind, target.backend, target.precision, rival, _machine(call.device), _sources())
-    return "timing-" + hashlib.sha256(repr(facts).encode()).hexdigest()
+    return _PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def read(key: str, call: Call) -> Timing | None:
@@ -43,6 +45,13 @@ def read(key: str, call: Call) -> Timing | None:
 def write(key: str, call: Call, timing: Timing) -> None:
     timing = _keep(key, timing.scaled(1 / call.operations))
     disk.write(key, json.dumps(timing).encode())
+
+
+def forget(on_disk: bool) -> None:
+    _kept.clear()
+    for path in disk.directory().glob(f"{_PREFIX}*") if on_disk else ():
+        with contextlib.suppress(OSError):
+            path.unlink()
 
 
 def _keep(key: str, timing: Timing) -> Timing:

@@ -68,8 +68,9 @@ FULL_SIZE = {
 }
 
 
-@pytest.mark.parametrize("size", models.STEPS, ids=lambda size: size.name)
-def test_the_benchmarks_models_make_the_published_calls(size, monkeypatch):
+@pytest.mark.parametrize("name", FULL_SIZE)
+def test_the_benchmarks_models_make_the_published_calls(name, monkeypatch):
+    [size] = [size for size in models.STEPS if size.name == name]
     # Ideogram turns autocast off for a moment, and the meta device has none.
     monkeypatch.setattr(torch, "autocast", lambda **_: contextlib.nullcontext())
     seen = {}
