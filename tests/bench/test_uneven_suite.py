@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from sageattn256.bench import timing, uneven
+from sageattn256 import timing
+from sageattn256.bench import uneven
 from sageattn256.bench.settings import Settings
 from sageattn256.bench.shapes import Shape
 

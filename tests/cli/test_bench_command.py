@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from sageattn256.bench import contenders, timing
+from sageattn256 import timing
+from sageattn256.bench import contenders
 from sageattn256.bench.compare import compare
 from sageattn256.bench.results import Results
 from sageattn256.bench.suites import SUITES

@@ -26,5 +26,4 @@ class Layer(Attend):
         self.request = self._usual if why_exact is None else Request(keep_exact=why_exact)
 
     def missed(self) -> None:
-        super().missed()
         self._stats.count(self.label, LEFT, BYPASSED)

@@ -58,7 +58,7 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
         layer = scope.current()
         if not isinstance(layer, Layer) or forward_op.__name__ not in _TORCH_OPS:
             return original(*args, forward_op=forward_op, **kwargs)
-        layer.awaited = None
+        scope.note_call()
         query, key, value, mask = args[:4]
         if needs_gradients(query, key, value, mask):
             # `forward_op` runs with autograd off and cannot tell, so the router declines it here.

@@ -43,10 +43,13 @@ class Attend:
 
     def missed(self) -> None:
         """The layer has run without calling torch's attention."""
-        self.awaited = None
 
 
 class _State:
+    # Without slots, torch 2.13 loses a traced assignment that follows a higher-order operator, such
+    # as FlexAttention or an autograd function.
+    __slots__ = ("attend",)
+
     def __init__(self) -> None:
         self.attend: Attend | None = None
 
@@ -58,12 +61,23 @@ class _Thread(threading.local):
         self.state = _State()
 
 
+class _Trace(_State):
+    """The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
+
+    Every change is undone within the same trace, so no other code ever sees one.
+    """
+
+    __slots__ = ("awaiting",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.awaiting = False  # in place of `Attend.awaited`
+
+
 DECLINE = Attend("", lambda *_, **__: None, Request())
 
 _thread = _Thread()
-# The state that a trace changes, as torch.compile can neither lock nor set a thread's state.
-# Every change is undone within the same trace, so no other code ever sees one.
-_trace = _State()
+_trace = _Trace()
 _scopes = 0  # outermost scopes that are open, over all threads
 _displaced: slot.Attention = torch_attention
 
@@ -105,16 +119,15 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
     # A graph break inside a `try` makes torch.compile run this function eagerly. So the choice
     # between the two ways has to be made here, where it is then made again.
     if is_dynamo_compiling():
-        state, outer, displaced = _trace, _trace.attend, F.scaled_dot_product_attention
+        outer, displaced = _trace.attend, F.scaled_dot_product_attention
         try:
             if outer is None:
                 F.scaled_dot_product_attention = _new_stand_in(displaced, TORCH)
-            state.attend = attend
-            if attend.expects_call:
-                attend.awaited = state
+            _trace.attend, _trace.awaiting = attend, attend.expects_call
             result = function(*args, **kwargs)
+            missed = _trace.awaiting
         finally:
-            state.attend = outer
+            _trace.attend, _trace.awaiting = outer, False
             if outer is None:
                 F.scaled_dot_product_attention = displaced
     else:
@@ -129,9 +142,18 @@ def run(attend: Attend, function: Callable[..., Any], args: Any, kwargs: Any) ->
             state.attend = outer
             if outer is None:
                 _close()
-    if attend.expects_call and attend.awaited is state:
+        missed = attend.expects_call and attend.awaited is state
+    if missed:
         attend.missed()
     return result
+
+
+def note_call() -> None:
+    """The current layer is making the call that it was expected to make."""
+    if _trace.attend is not None:
+        _trace.awaiting = False
+    elif (attend := _thread.state.attend) is not None:
+        attend.awaited = None
 
 
 def current() -> Attend | None:
@@ -176,18 +198,18 @@ def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
 
     def stand_in(*args: Any, **kwargs: Any) -> Tensor:
         if is_dynamo_compiling():
+            note_call()
             state, attend = _trace, current()
         else:
             state = _thread.state
-            attend = state.attend
+            if (attend := state.attend) is not None:
+                attend.awaited = None
         overridden = has_torch_function((*args, *kwargs.values()))
         function = displaced if attend is None else exact
         outer = state.attend
         try:
             if attend is not None and attend is not DECLINE:
                 state.attend = DECLINE  # the handler, or a wrapper, may call torch's attention
-                if attend.expects_call:
-                    attend.awaited = None
                 name = attend.family if state is _trace else attend.name
                 if overridden:
                     out = slot.unobserved(

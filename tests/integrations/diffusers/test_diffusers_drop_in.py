@@ -17,6 +17,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from sageattn256 import patch_diffusers, sageattn, scaled_dot_product_attention
+from sageattn256.integrations.diffusers import scope
 from sageattn256.integrations.diffusers.layer import BYPASSED
 
 TORCHS = F.scaled_dot_product_attention
@@ -187,7 +188,8 @@ def test_a_layer_that_calls_flex_attention_is_reported(compiled):
             return flex_attention(x, x, x)
 
     torch.compiler.reset()
-    model = nn.Sequential(Attention(), Flex())
+    model = nn.Sequential(Attention(), Flex(), Attention())
     with patch_diffusers(model, always=True) as patch:
         (torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(X)
-    assert (patch.stats.quantized, patch.stats.exact) == (1, {BYPASSED: 1})
+    assert (patch.stats.quantized, patch.stats.exact) == (2, {BYPASSED: 1})
+    assert scope.current() is None
