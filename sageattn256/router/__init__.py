@@ -7,7 +7,7 @@ it a timing from `measure` where one would settle the matter.
 from .call import Request
 from .decision import NO_GPU, SLOWER
 from .function import forget, scaled_dot_product_attention
-from .measure import TORCH, Rival
+from .measure import TORCH, Rival, status
 from .router import Router
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "Router",
     "forget",
     "scaled_dot_product_attention",
+    "status",
 ]

@@ -108,7 +108,9 @@ def _target(device: torch.device, options: Options) -> Target:
     if device.type != "cuda" or target.backend == "reference":
         return target
     capability, cuda = torch.cuda.get_device_capability(device), torch.backends.cuda
-    flash = cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
+    flash = (
+        capability >= (8, 0) and cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
+    )
     cudnn = 9 <= capability[0] < 12 and cuda.cudnn_sdp_enabled()  # elsewhere torch tries it last
     weak_rival = "GeForce" in torch.cuda.get_device_name(device) or not (flash or cudnn)
     return target._replace(capability=capability, weak_rival=weak_rival)

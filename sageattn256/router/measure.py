@@ -113,13 +113,23 @@ def made_up(call: Call) -> sdpa.Tensors:
     return q, normal(kv_heads, call.keys), normal(kv_heads, call.keys), mask
 
 
-def _may_time(device: torch.device) -> bool:
+def status() -> str:
+    """How calls are routed in this process, in a few words."""
+    how = "by measurement" if _is_on() else f"by stored timings and tables ({SETTING} is 0)"
+    return f"{how}; {len(store.files())} timings stored"
+
+
+def _is_on() -> bool:
     setting = os.environ.get(SETTING, "").strip() or "1"
     if setting not in ("0", "1"):
         raise ValueError(f"{SETTING} must be 0 or 1, got {setting!r}")
+    return setting == "1"
+
+
+def _may_time(device: torch.device) -> bool:
     # A dispatch mode, such as a FLOP counter, or a tracer would record the timed calls too.
     recorded = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-    return setting == "1" and not recorded and not is_capturing(device)
+    return _is_on() and not recorded and not is_capturing(device)
 
 
 def _sample_size(call: Call) -> tuple[int, int]:

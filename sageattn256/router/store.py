@@ -4,16 +4,14 @@ Each has a file of its own in the kernel cache. A damaged or unwritable one only
 """
 
 import contextlib
-import hashlib
 import json
 import math
-from functools import cache
 from pathlib import Path
 
 import torch
 
+from ..backends import fingerprint
 from ..runtime import cache as disk
-from ..runtime import nvrtc
 from .call import Call, Target
 from .decision import Timing
 
@@ -27,11 +25,13 @@ _kept: dict[str, Timing] = {}
 
 def key(call: Call, target: Target, rival: str) -> str:
     """The name under which all calls of this kind share a timing, on machines like this one."""
+    from ..backends.cuda import calibration  # backends are imported on first use
+
     sizes = (call.batch * call.heads, call.heads // call.kv_heads, call.queries, call.keys)
     buckets = [round(BUCKETS_AN_OCTAVE * math.log2(size)) for size in sizes]
     kind = (buckets, call.head_dim, call.dtype, call.mask, call.causal)
-    facts = (kind, target.backend, target.precision, rival, _machine(call.device), _sources())
-    return _PREFIX + hashlib.sha256(repr(facts).encode()).hexdigest()
+    ours = target.backend, target.precision, fingerprint.sources(), calibration.stored(call.device)
+    return _PREFIX + fingerprint.digest(kind, ours, rival, _machine(call.device))
 
 
 def read(key: str, call: Call) -> Timing | None:
@@ -47,9 +47,13 @@ def write(key: str, call: Call, timing: Timing) -> None:
     disk.write(key, json.dumps(timing).encode())
 
 
+def files() -> list[Path]:
+    return list(disk.directory().glob(f"{_PREFIX}*"))
+
+
 def forget(on_disk: bool) -> None:
     _kept.clear()
-    for path in disk.directory().glob(f"{_PREFIX}*") if on_disk else ():
+    for path in files() if on_disk else ():
         with contextlib.suppress(OSError):
             path.unlink()
 
@@ -64,14 +68,5 @@ def _keep(key: str, timing: Timing) -> Timing:
 def _machine(device: torch.device) -> tuple[object, ...]:
     cuda = torch.backends.cuda
     kernels = (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled())
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    name = fingerprint.gpu(device) if device.type == "cuda" else device.type
     return name, torch.__version__, kernels
-
-
-@cache
-def _sources() -> str:
-    """A hash of everything that makes our kernels and plans their launches."""
-    package = Path(__file__).parents[1]
-    python = sorted([package / "architectures.py", *package.glob("backends/**/*.py")])
-    contents = [*nvrtc.sources().values(), *(path.read_bytes() for path in python)]
-    return hashlib.sha256(b"".join(contents)).hexdigest()

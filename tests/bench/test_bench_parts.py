@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from sageattn256.accuracy import exact_attention
 from sageattn256 import timing
+from sageattn256.accuracy import exact_attention
 from sageattn256.bench import masks
 from sageattn256.bench.compare import operations, sampled_error
 from sageattn256.bench.overhead import extra_bytes
