@@ -9,17 +9,32 @@ constexpr int kEstimateRows = ESTIMATE_ROWS;  // query blocks that a block takes
 constexpr int kQueryPools = kCtaQ / kPool, kKeyPools = kCtaK / kPool;
 static_assert(kEstimateRows == 8 && 4 % kKeyPools == 0, "a lane must hold whole tiles");
 
-constexpr int kAlways = kBins - 1;  // the bin of the diagonal, and of dense rows and columns
+constexpr int kNever = 0, kAlways = kBins - 1;  // the bins of tiles that have no need of a priority
 
-// Priorities from 2^-48 to 2^16, in steps of a fifth.
-DEVICE int bin_of(float priority) {
-  return fminf(fmaxf(4 * (ptx::log2(priority) + 48), 0), kAlways - 1);
-}
+// A head's tiles. The contested ones are those that `density` is a share of.
+struct TileGrid {
+  int dense_tokens, first_masked, first_masked_row;
 
-DEVICE bool always_chosen(const SelectionArguments& p, int block, int tile) {
-  const int query = block * kCtaQ, key = tile * kCtaK;
-  return min(query, key) < p.dense_tokens || (key < query + kCtaQ && query < key + kCtaK);
-}
+  DEVICE explicit TileGrid(const Head& head)
+      : dense_tokens(head.p.dense_tokens), first_masked(head.parts()[1].end) {
+    first_masked_row = first_masked < head.p.tokens ? first_masked / kCtaQ : head.p.query_blocks;
+  }
+
+  DEVICE int contested() const {
+    const int rows = max(first_masked_row - ceil_div(dense_tokens, kCtaQ), 0);
+    return rows * (ceil_div(first_masked, kCtaK) - ceil_div(dense_tokens, kCtaK));
+  }
+
+  // Priorities from 2^-48 to 2^16 have bins, in steps of a fifth.
+  DEVICE int bin(int block, int tile, float priority) const {
+    const int query = block * kCtaQ, key = tile * kCtaK;
+    const bool diagonal = key < query + kCtaQ && query < key + kCtaK;
+    if (diagonal || min(query, key) < dense_tokens) return kAlways;
+    if (key >= first_masked) return kNever;
+    if (block >= first_masked_row) return kAlways;
+    return fminf(fmaxf(4 * (ptx::log2(priority) + 48), kNever + 1), kAlways - 1);
+  }
+};
 
 // In base 2, of finite arguments.
 struct LogSumExp {
@@ -104,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(kEstimateThreads)
     if (pool_of(column) >= p.pools) lse[i] = infinity();
   }
 
+  const TileGrid grid(head);
   ROLLED
   for (int first = 32 * warp_index(); first < p.pools; first += kEstimateThreads) {
     const PooledLogits s(head, q, first);
@@ -121,9 +137,9 @@ extern "C" __global__ void __launch_bounds__(kEstimateThreads)
         priority = fmaf(share, s.weight[r].harm, priority);
       }
       if (block >= p.query_blocks || tile >= p.key_tiles) continue;
-      const int bin = always_chosen(p, block, tile) ? kAlways : bin_of(priority);
+      const int bin = grid.bin(block, tile, priority);
       head.chosen(member)[block * p.key_tiles + tile] = bin;
-      atomicAdd(histogram + bin, 1);
+      if (bin != kNever) atomicAdd(histogram + bin, 1);
     }
   }
   __syncthreads();
@@ -148,9 +164,11 @@ extern "C" __global__ void __launch_bounds__(kChooseThreads)
     bin[i] = first + i * kChooseThreads < tiles ? chosen[first + i * kChooseThreads] : 0;
   if (warp_index() == 0) {
     const LaneBins bins(head.histogram(member));
+    const int contested = TileGrid(head).contested();
+    const int pooled = contested - __float2int_rn(p.density * contested);
     UNROLL
     for (int i = 0; i < bins.kCount; ++i) {
-      const float wanted = bins.before[i] + bins.count[i] - p.pooled_tiles;
+      const float wanted = bins.before[i] + bins.count[i] - pooled;
       share[bins.first() + i] = bins.first() + i == kAlways ? 1 : wanted / max(bins.count[i], 1);
     }
   }

@@ -14,7 +14,7 @@ using VType = V_TYPE;
 constexpr int kPool = POOL, kDirections = DIRECTIONS, kSamples = DIRECTION_SAMPLES, kBins = BINS;
 constexpr int kDirectionRounds = DIRECTION_ROUNDS, kHalvingRounds = HALVING_ROUNDS;
 constexpr float kFeatureRms = FEATURE_RMS, kVariancePower = VARIANCE_POWER;
-constexpr float kOutlierLog2 = OUTLIER_LOG2;
+constexpr float kVarianceLimit = VARIANCE_LIMIT, kOutlierLog2 = OUTLIER_LOG2;
 static_assert(kPool == 32, "a warp takes a pool, with a lane for each token");
 static_assert(kDirections == 16, "a token's features are one 16-byte load");
 static_assert(kBins == 256, "a bin is a byte");
@@ -71,8 +71,7 @@ struct SelectionArguments {
   int kv_heads, heads_per_kv_head, tokens, head_dim;
   int first_dense_token, dense_tokens;
   int pools, query_blocks, key_tiles, heap_size;
-  int pooled_tiles;  // a head's tiles that are not to be chosen
-  float scale_log2;
+  float density, scale_log2;
 };
 
 static_assert(sizeof(SelectionArguments) == PARAMS_BYTES && sizeof(Sample) == SAMPLE_BYTES &&

@@ -5,7 +5,7 @@
 constexpr int kPoolThreads = POOL_THREADS;
 
 // A lane gives a token of the pool and its weight. It gets eight channels of the weighted sum, from
-// lane % kOctets * 8 on, and `visit` sees some of the terms of those.
+// lane % kOctets * 8 on, and `visit` sees a share of the terms, each with the lane that gave it.
 template <class T, class Visit>
 DEVICE void weighted_sum(float (&sum)[8], const Head& head, const T* x, const Strides& strides,
                          int token, float weight, Visit visit) {
@@ -26,7 +26,7 @@ DEVICE void weighted_sum(float (&sum)[8], const Head& head, const T* x, const St
       const float own_weight = __shfl_sync(kWholeWarp, weight, source(j));
       UNROLL
       for (int i = 0; i < 8; ++i) sum[i] = fmaf(own_weight, terms[j][i], sum[i]);
-      visit(own_weight, terms[j]);
+      visit(source(j), terms[j]);
     }
   }
   UNROLL
@@ -57,34 +57,39 @@ extern "C" __global__ void __launch_bounds__(kPoolThreads)
   const float weight = unmasked ? exponential * ptx::reciprocal(total) : 0;
   const float bias_log2 = ptx::log2(total) - across_lanes<Sum>(unmasked ? weight * shifted : 0);
 
+  const u32 present = __ballot_sync(kWholeWarp, unmasked);
+  const float even = ptx::reciprocal(max(__popc(present), 1));
   const float spread = head.keys().spread, inverse = ptx::reciprocal(spread);
-  float sum[8], offset[8], variance = 0;
+  float sum[8], offset[8], mean[8] = {}, squares = 0;
   load_floats(offset, head.keys().offset + channel);
-  auto centred = [&](const auto& k, int i) { return fmaf(k[i], inverse, offset[i]); };
-  auto add_square = [&](float weight, const auto& k) {
-    float square = 0;
+  weighted_sum(sum, head, head.k(), p.k_strides, token, weight, [&](int source, const auto& k) {
+    if (!(present >> source & 1)) return;
     UNROLL
-    for (int i = 0; i < 8; ++i) square = fmaf(centred(k, i), centred(k, i), square);
-    variance = fmaf(weight, fminf(square, 1e24f), variance);
-  };
-  weighted_sum(sum, head, head.k(), p.k_strides, token, weight, add_square);
+    for (int i = 0; i < 8; ++i) {
+      const float centred = fmaf(k[i], inverse, offset[i]);
+      mean[i] += centred, squares = fmaf(centred, centred, squares);
+    }
+  });
   if (stores) {
     store_octet(p.pooled_k + place * p.head_dim, channel, p.head_dim, sum);
     store_halves(head.pooled_centred(index) + channel,
-                 to_halves([&](int i) { return centred(sum, i); }));
-    add_square(-1, sum);
+                 to_halves([&](int i) { return fmaf(sum[i], inverse, offset[i]); }));
   }
-  variance = fmaxf(across_lanes<Sum>(variance), 0);
+  UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const float total = across_lanes<Sum, 32, kOctets>(mean[i]);
+    if (stores) squares -= total * even * total;
+  }
+  const float variance = fmaxf(fminf(across_lanes<Sum>(squares) * even, kVarianceLimit), 0);
   if (lane == 0) {
     p.pooled_bias[place] = bias_log2 * kLn2;
     head.pool_weight(index) = {bias_log2, ptx::exp2(kVariancePower * ptx::log2(variance))};
   }
 
-  auto ignore = [](float, const auto&) {};
+  auto ignore = [](int, const auto&) {};
   weighted_sum(sum, head, head.v(), p.v_strides, token, weight, ignore);
   if (stores) store_octet(p.pooled_v + place * p.head_dim, channel, p.head_dim, sum);
 
-  const float even = ptx::reciprocal(max(__popc(__ballot_sync(kWholeWarp, unmasked)), 1));
   for (int member = 0; member < p.heads_per_kv_head; ++member) {
     weighted_sum(sum, head, head.q(member), p.q_strides, token, even, ignore);
     if (stores) {

@@ -32,7 +32,7 @@ def select(
 ) -> Selection:
     """`q`, `k` and `v` are HND. `mask` is bool and broadcasts to (batch, KV heads, 1, tokens).
 
-    A masked token is taken for padding: its Q, K and V have no say in the result.
+    A masked token's Q, K and V have no say in the result.
     """
     k_dtype, v_dtype = k.dtype, v.dtype
     unmasked = torch.ones_like(k[..., :1], dtype=torch.bool)
@@ -56,11 +56,13 @@ def select(
     weights, bias = pool_weights(pools(logits.where(unmasked, -math.inf), -math.inf))
     pooled_k, pooled_v = (_nan_if_infinite((weights * pools(x)).sum(-2)) for x in (k, v))
     pooled_centred = (weights * pools(centred)).sum(-2)
-    variance = (weights * (pools(centred) - pooled_centred[..., None, :]).square()).sum((-2, -1))
 
     even = pools(unmasked) / pools(unmasked).sum(-2, keepdim=True).clamp(min=1)
+    deviation = pools(centred) - (even * pools(centred)).sum(-2, keepdim=True)
+    variance = (even * deviation.square()).sum((-2, -1)).clamp(max=sparsity.VARIANCE_LIMIT)
     pooled_q = (even[:, :, None] * pools(q)).sum(-2) * (scale * keys.spread)[:, :, None]
-    chosen = choose(estimate(pooled_q, pooled_centred, bias, variance, wanted), wanted)
+    priority = estimate(pooled_q, pooled_centred, bias, variance, wanted)
+    chosen = choose(priority, bounds[..., -1], wanted).flatten(1, 2)
     return Selection(order.int(), pooled_k.to(k_dtype), pooled_v.to(v_dtype), bias, chosen)
 
 
@@ -163,23 +165,28 @@ def pool_weights(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def estimate(q: Tensor, k: Tensor, bias: Tensor, variance: Tensor, wanted: Sparsity) -> Tensor:
-    """Each tile's priority, from pooled queries and keys: (batch, heads, blocks, tiles)."""
+    """Each tile's priority, from pooled queries and keys. The last axes are blocks and tiles."""
     share = (q @ k[:, :, None].mT + bias[:, :, None, None]).softmax(-1)
     harm = (share * variance[:, :, None, None] ** sparsity.VARIANCE_POWER).nan_to_num(0)
     by_block = _runs(harm, wanted.cta_q // POOL).sum(-2)
-    return _runs(by_block.mT, wanted.cta_k // POOL).sum(-2).mT.flatten(1, 2)
+    return _runs(by_block.mT, wanted.cta_k // POOL).sum(-2).mT
 
 
-def choose(priority: Tensor, wanted: Sparsity) -> Tensor:
-    """Dense rows and columns, the diagonal, then each head's tiles of highest priority."""
+def choose(priority: Tensor, first_masked: Tensor, wanted: Sparsity) -> Tensor:
+    """Full rows and columns, the diagonal, then each head's tiles of highest priority."""
     query = torch.arange(wanted.query_blocks, device=priority.device)[:, None] * wanted.cta_q
     key = torch.arange(wanted.key_tiles, device=priority.device) * wanted.cta_k
+    first_masked = first_masked[..., None, None, None]
     diagonal = (key < query + wanted.cta_q) & (query < key + wanted.cta_k)
     dense = torch.minimum(query, key) < len(wanted.dense_tokens)
-    priority = priority.masked_fill(diagonal, math.inf).masked_fill(dense, -math.inf).flatten(2)
-    best = priority.argsort(descending=True, stable=True)[..., : wanted.budget]
-    chosen = torch.zeros_like(priority, dtype=torch.uint8).scatter(-1, best, 1)
-    return chosen.unflatten(2, dense.shape) | (diagonal | dense)
+    masked_row = (query + wanted.cta_q).clamp(max=wanted.tokens) > first_masked
+    seen = key < first_masked
+    contested = seen & ~dense & ~masked_row
+
+    priority = priority.masked_fill(diagonal, math.inf).where(contested, -math.inf)
+    rank = priority.flatten(-2).argsort(descending=True, stable=True).argsort().view(priority.shape)
+    budget = (wanted.density * contested.sum((-2, -1), keepdim=True)).round()
+    return ((rank < budget) | diagonal | dense | (masked_row & seen)).to(torch.uint8)
 
 
 def _spaced(order: Tensor, bounds: Tensor, samples: int) -> Tensor:

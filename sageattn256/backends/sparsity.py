@@ -19,6 +19,7 @@ BINS = 256  # that tokens are sorted into at each halving
 # Pooling errs by a pool's weight and by how unlike its keys are. A tile's priority is its share of
 # the softmax times this power of their variance, which gives a quarter less error than 0 would.
 VARIANCE_POWER = 1.5
+VARIANCE_LIMIT = 2.0  # times the head's, so that an outlier of no weight does not claim its column
 
 
 class Selection(NamedTuple):
@@ -35,7 +36,8 @@ class Selection(NamedTuple):
 class Sparsity:
     """Self-attention that computes `density` of its tiles in full, the diagonal at the least.
 
-    Rows and columns of tiles that hold a dense token come on top of that share.
+    Rows and columns of tiles that hold a dense token come on top of that share. So do rows that
+    hold a masked token: it has no key by which to place it, and its query may still matter.
     """
 
     tokens: int
@@ -55,20 +57,6 @@ class Sparsity:
     @property
     def key_tiles(self) -> int:
         return math.ceil(self.tokens / self.cta_k)
-
-    @property
-    def dense_blocks(self) -> int:
-        return math.ceil(len(self.dense_tokens) / self.cta_q)
-
-    @property
-    def dense_tiles(self) -> int:
-        return math.ceil(len(self.dense_tokens) / self.cta_k)
-
-    @property
-    def budget(self) -> int:
-        """The tiles that a head chooses, outside the dense rows and columns."""
-        rows, columns = self.query_blocks - self.dense_blocks, self.key_tiles - self.dense_tiles
-        return round(self.density * rows * columns)
 
     @property
     def units(self) -> list[int]:

@@ -78,11 +78,12 @@ def test_density_is_the_share_of_tiles_beside_the_dense_tokens(select, tiles):
     wanted = Sparsity(3000, 0.3, *tiles, dense_tokens=range(2500, 2700))
     found = select(*clustered(3000), None, SCALE, wanted)
     assert (found.order[..., :200] == torch.arange(2500, 2700)).all()
-    assert found.chosen[:, :, : wanted.dense_blocks].all()
-    assert found.chosen[..., : wanted.dense_tiles].all()
+    rows, columns = (math.ceil(200 / size) for size in tiles)
+    assert found.chosen[:, :, :rows].all()
+    assert found.chosen[..., :columns].all()
     position = torch.arange(3000)
     assert found.chosen[:, :, position // wanted.cta_q, position // wanted.cta_k].all()
-    others = found.chosen[:, :, wanted.dense_blocks :, wanted.dense_tiles :]
+    others = found.chosen[:, :, rows:, columns:]
     assert ((others.float().mean((2, 3)) - 0.3).abs() < 0.01).all()
 
 
@@ -111,6 +112,15 @@ def test_masked_tokens_come_last_and_have_no_say(select, garbage):
     assert_same(select(q, k, v, mask, SCALE, wanted), found)
 
 
+def test_masked_tokens_attend_in_full_and_the_density_is_a_share_of_the_others(select):
+    mask = (torch.arange(3000) >= 1000).view(1, 1, 1, -1)
+    chosen = select(*clustered(3000), mask, SCALE, Sparsity(3000, 0.3, 128, 64)).chosen
+    rows, columns = 2000 // 128, math.ceil(2000 / 64)
+    assert chosen[:, :, rows:, :columns].all()
+    assert not chosen[:, :, :rows, columns:].any()
+    assert ((chosen[:, :, :rows, :columns].float().mean((2, 3)) - 0.3).abs() < 0.02).all()
+
+
 @pytest.mark.parametrize("key", [0.0, 3.0])
 def test_identical_keys_are_pooled_exactly(select, key):
     q, k, v = clustered(1000, dtype=torch.float32)
@@ -130,6 +140,13 @@ def test_outlier_keys_do_not_spoil_the_order(select):
     plain = error_of(select, q, k, v, wanted)
     q[..., 0], k[:, :, ::50, 0] = 1, -1e5
     assert error_of(select, q, k, v, wanted) < 2 * plain
+
+
+def test_an_attention_sink_does_not_hide_the_keys_in_its_pool(select):
+    q, k, v = clustered(1500, heads=1)
+    q[..., 0], k[..., 0], k[:, :, 900, 0] = 4, 0, 100
+    found = select(q, k, v, None, SCALE, Sparsity(1500, 0.5, 128, 64))
+    assert found.chosen[..., found.order[0, 0].tolist().index(900) // 64].float().mean() > 0.8
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf])
@@ -157,7 +174,11 @@ def test_given_their_order_the_kernels_pool_and_choose_as_torch_does(head_dim, t
     q, k, v = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in inputs)
     call = q, k, v, coin(1, 1, 1, 2100, chance=0.9), 0.07, Sparsity(2100, 0.4, *tiles, range(5, 30))
     found = select_by_kernels(*call)
-    with mock.patch.object(reference_sparse, "halve", lambda *_: (found.order.long(), None)):
+
+    def halve(features, order, bounds, *_):
+        return found.order.long(), bounds
+
+    with mock.patch.object(reference_sparse, "halve", halve):
         expected = reference_sparse.select(*call)
     torch.testing.assert_close(found[1:4], expected[1:4], atol=0.02, rtol=0.02)
     assert (found.chosen != expected.chosen).float().mean() < 0.03

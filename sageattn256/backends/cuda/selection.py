@@ -33,6 +33,7 @@ _CONSTANTS = (
     "HALVING_ROUNDS",
     "BINS",
     "VARIANCE_POWER",
+    "VARIANCE_LIMIT",
 )
 _KERNELS = ("arrange", "find_directions", "halve", *_THREADS)
 
@@ -143,7 +144,6 @@ def selection_bytes(problem: Problem, wanted: Sparsity) -> int:
 
 def _describe(problem: Problem, wanted: Sparsity) -> _Params:
     """The kernels' argument, but for its pointers."""
-    rows, columns = wanted.query_blocks - wanted.dense_blocks, wanted.key_tiles - wanted.dense_tiles
     return _Params(
         q_strides=problem.q.strides,
         k_strides=problem.k.strides,
@@ -160,7 +160,7 @@ def _describe(problem: Problem, wanted: Sparsity) -> _Params:
         query_blocks=wanted.query_blocks,
         key_tiles=wanted.key_tiles,
         heap_size=_heap_size(wanted),
-        pooled_tiles=rows * columns - wanted.budget,
+        density=wanted.density,
         scale_log2=problem.scale / math.log(2),
     )
 
