@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -74,6 +75,7 @@ CALLS = {
 
 def tiny(name, side=8, text=16, device="cpu", **changes):
     """A model of this family, and the inputs of a step."""
+    pytest.importorskip("diffusers")  # which the tests under Wine lack
     model = TINY[name].create(**changes).to(device).requires_grad_(False)
     return model, TINY[name].inputs(model, side, text)
 

@@ -42,10 +42,13 @@ class Shape:
     def inputs(self, device: torch.device) -> Capture:
         """Seeded Gaussian bfloat16, as HND views of NHD memory, as diffusers passes them."""
         generator = torch.Generator(device).manual_seed(0)
+        # Turing has no bfloat16 products, so torch would be timed on its slow path.
+        turing = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        dtype = torch.float16 if turing else torch.bfloat16
 
         def normal(tokens: int) -> torch.Tensor:
             size = (self.batch, tokens, self.heads, self.head_dim)
-            values = torch.randn(size, generator=generator, device=device, dtype=torch.bfloat16)
+            values = torch.randn(size, generator=generator, device=device, dtype=dtype)
             return values.transpose(1, 2)
 
         keys = self.keys or self.tokens

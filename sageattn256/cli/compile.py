@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"NVRTC {major}.{minor}, cache {cache.directory()}", flush=True)
 
     start, failed, skipped = time.perf_counter(), [], []
-    outcomes = tqdm(_build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)
+    outcomes = tqdm(build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)
     for variant, (spilled, error, too_new) in zip(chosen, outcomes, strict=True):
         spills = f": spills {spilled} bytes" if spilled else ""
         if too_new is not None:
@@ -119,7 +119,7 @@ def _targets(asked: list[str] | None) -> list[str]:
     return [target for target in TARGETS if target in asked or "all" in asked]
 
 
-def _build_all(chosen: list[Buildable], jobs: int) -> Iterator[Outcome]:
+def build_all(chosen: list[Buildable], jobs: int) -> Iterator[Outcome]:
     jobs = min(jobs, len(chosen), MOST_JOBS)
     if jobs == 1:
         yield from map(_build, chosen)
