@@ -13,7 +13,7 @@ from .files import replacing
 from .recipe import PRECISIONS, Precision
 
 FORMAT = "sageattn256-profile"
-VERSION = 1
+VERSION = 2  # added densities. A profile without any is still written as version 1.
 EXACT = "exact"
 MAX_MIB = 4  # a thousand layers take a quarter of one
 
@@ -58,11 +58,15 @@ class Denoiser:
 
 @dataclass
 class Profile:
-    """`layers` maps each layer's name to its precision, or to None for exact attention."""
+    """`layers` maps each layer's name to its precision, or to None for exact attention.
+
+    `densities` has the density of those quantized layers that are also sparse.
+    """
 
     layers: dict[str, Precision | None]
     denoisers: dict[str, Denoiser] = field(default_factory=dict)
     note: str = ""
+    densities: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Profile":
@@ -91,9 +95,12 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": VERSION if self.densities else 1,
             "note": self.note,
-            "layers": {name: str(choice or EXACT) for name, choice in self.layers.items()},
+            "layers": {
+                name: spell(precision, self.densities.get(name))
+                for name, precision in self.layers.items()
+            },
             "denoisers": {
                 name: {
                     "class": denoiser.class_name,
@@ -131,6 +138,11 @@ class Profile:
                 raise _mismatch(f"this one has no layer {layer!r}")
 
 
+def spell(precision: Precision | None, density: float | None = None) -> str:
+    """A layer's choice as a profile has it."""
+    return str(precision or EXACT) + ("" if density is None else f", density {density}")
+
+
 def as_profile(profile: Profile | str | os.PathLike[str]) -> Profile:
     if isinstance(profile, Profile):
         for layer, choice in profile.layers.items():
@@ -139,10 +151,21 @@ def as_profile(profile: Profile | str | os.PathLike[str]) -> Profile:
                     f"layer {layer!r} has {choice!r}; in Python a choice is None for exact"
                     " attention, or one of sageattn256.recipe.PRECISIONS"
                 )
+        _check_densities(profile)
         return profile
     if isinstance(profile, str | os.PathLike):
         return Profile.load(profile)
     raise TypeError(f"profile must be a Profile or a path, got {type(profile).__name__}")
+
+
+def _check_densities(profile: Profile) -> None:
+    for layer, density in profile.densities.items():
+        if type(density) not in (int, float) or not 0 < density <= 1:
+            raise ProfileError(
+                f"layer {layer!r} has the density {density!r:.60}; it must be above 0 and at most 1"
+            )
+        if profile.layers.get(layer) is None:
+            raise ProfileError(f"layer {layer!r} has a density, so it needs a precision")
 
 
 def _mismatch(detail: str) -> ProfileError:
@@ -187,9 +210,9 @@ def _parse(document: Any) -> Profile:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ProfileError(f'not a profile: it lacks "format": "{FORMAT}"')
     # A later version may have other keys, so this comes before they are checked.
-    if isinstance(version := document.get("version"), int) and version != VERSION:
+    if isinstance(version := document.get("version"), int) and not 1 <= version <= VERSION:
         raise ProfileError(
-            f"its version is {version}, and this sageattn256 reads version {VERSION};"
+            f"its version is {version}, and this sageattn256 reads up to version {VERSION};"
             " upgrade, or tune again"
         )
     _, _, note, layers, denoisers = _fields(
@@ -203,11 +226,14 @@ def _parse(document: Any) -> Profile:
     )
     if not layers:
         raise ProfileError("'layers' is empty")
+    choices = {name: _parse_choice(name, text) for name, text in layers.items()}
     profile = Profile(
-        {name: _parse_choice(name, text) for name, text in layers.items()},
+        {name: precision for name, (precision, _) in choices.items()},
         {name: _parse_denoiser(name, entry) for name, entry in denoisers.items()},
         note,
+        {name: density for name, (_, density) in choices.items() if density is not None},
     )
+    _check_densities(profile)
     for denoiser in profile.denoisers.values():
         for call in denoiser.calls:
             if call.layer not in layers:
@@ -218,14 +244,19 @@ def _parse(document: Any) -> Profile:
     return profile
 
 
-def _parse_choice(layer: str, text: Any) -> Precision | None:
-    word = "".join(str(text).split()).lower()
+def _parse_choice(layer: str, text: Any) -> tuple[Precision | None, float | None]:
+    word, sparse, density = "".join(str(text).split()).lower().partition(",density")
     if word not in _CHOICES:
         raise ProfileError(
             f"layer {layer!r} has the precision {json.dumps(text):.60};"
-            f" choose from {', '.join(_CHOICES)}"
+            f' choose from {", ".join(_CHOICES)}, and add ", density 0.2" to make one sparse'
         )
-    return _CHOICES[word]
+    try:
+        return _CHOICES[word], float(density) if sparse else None
+    except ValueError:
+        raise ProfileError(
+            f"layer {layer!r} has the density {density!r:.60}; write a number such as 0.2"
+        ) from None
 
 
 def _parse_denoiser(name: str, entry: Any) -> Denoiser:

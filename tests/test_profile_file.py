@@ -1,5 +1,6 @@
 """The profile's file format, and its check against a model."""
 
+import dataclasses
 import json
 import tracemalloc
 
@@ -70,6 +71,14 @@ def test_every_precision_survives_in_order(path):
     assert list(Profile.load(path).layers.items()) == list(layers.items())
 
 
+def test_a_density_makes_it_version_2(path):
+    sparse = dataclasses.replace(PROFILE, densities={A: 0.25})
+    sparse.save(path)
+    document = json.loads(path.read_text())
+    assert (document["version"], document["layers"][A]) == (2, "int8/fp16/fp32, density 0.25")
+    assert Profile.load(path) == sparse
+
+
 def test_a_failed_save_keeps_the_old_file(path):
     PROFILE.save(path)
     with pytest.raises(TypeError):
@@ -91,7 +100,11 @@ def test_a_failed_save_keeps_the_old_file(path):
         ('"heads": 1', '"heads": ' + "1" * 5000, "digits"),
         ('"exact"}', '"exact",}', "not valid JSON.* line 5"),
         ("sageattn256-profile", "workflow", "not a profile"),
-        ('"version": 1', '"version": 2', "version is 2.*reads version 1"),
+        ('"version": 1', '"version": 3', "version is 3.*reads up to version 2"),
+        ("/fp32", "/fp32, density 0,2", f"{A}.*density '0,2'.*such as 0.2"),
+        ("/fp32", "/fp32, density 20", f"{A}.*density 20.0.*at most 1"),
+        ("/fp32", "/fp32, density nan", f"{A}.*density nan"),
+        ('"exact"', '"exact, density 0.2"', f"{B}.*needs a precision"),
         ('"layers"', '"layer"', "unknown key 'layer'"),
         ("int8/fp16/fp32", "int8/int8/fp16", f"{A}.*int8/int8/fp16.*choose from exact, int8"),
         ('"exact"', "null", f"{B}.* null"),
