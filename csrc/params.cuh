@@ -72,9 +72,6 @@ struct Params : Arguments {
   DEVICE int token(int b, int kv_head, int position) const {
     return kPooled ? order[i64(b * kv_heads + kv_head) * keys + min(position, keys - 1)] : position;
   }
-  DEVICE float& lse_of(int b, int head, int query) const {
-    return lse[i64(b * heads + head) * queries + token(b, kv_head(head), query)];
-  }
 
   // Each packed sequence may waste up to one tile, so its place needs no prefix sum.
   DEVICE int first_tile(int b, int kv_head, const Sequence& sequence) const {
@@ -110,11 +107,12 @@ struct Params : Arguments {
     return at(unmasked_region) + batch_head * key_tiles * (kCtaK / 32);
   }
 
- private:
   template <class T>
   DEVICE T* at(Region<T> region) const {
     return reinterpret_cast<T*>(workspace + region.offset);
   }
+
+ private:
   DEVICE i64 mask_block(int b, int head, int block) const {
     const i64 batch_head = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
     return batch_head * mask_blocks + min(block, mask_blocks - 1);
@@ -156,5 +154,9 @@ struct Rows {
   }
   DEVICE QType* output(const Params& p, int row) const {
     return p.out + p.out_strides.of(b, head, token(p, row));
+  }
+  DEVICE float& lse(const Params& p, int query) const {
+    const int entry = p.query_starts ? 0 : b;  // packed sequences are one
+    return p.lse[i64(entry * p.heads + head) * p.packed_queries + token(p, query - first_query)];
   }
 };

@@ -119,25 +119,28 @@ DEVICE Row<QType> query_row(const Params& p, const Rows& rows, int row) {
   return {rows.query(p, row), p.q_strides.channel, 4 * first_column(), rows.width(p, row)};
 }
 
-// The LSE starts as what taking out K's mean removes from the row's logits.
+// What taking out K's mean removes from a row's logits. Its whole quad calls this.
+DEVICE float logit_of_mean(const Params& p, const Rows& rows, int row) {
+  const Row<QType> source = query_row(p, rows, row);
+  float sum = 0, mean[8];
+  UNROLL_BY(2)
+  for (int first = 0; first < kDim; first += 32) {
+    const Octet<QType> q = source.load<false>(first);
+    load_floats(mean, rows.channels(p).k_mean + 4 * first_column() + first);
+    UNROLL
+    for (int i = 0; i < 8; ++i) sum += q[i] * mean[i];
+  }
+  return across_lanes<Sum, 4>(sum) * p.scale;
+}
+
+// The LSE starts as that.
 DEVICE void start_lse(const Params& p, const Rows& rows, int row) {
   if (!p.lse) return;
-  const int channel = 4 * first_column();
   ROLLED
   for (int r = 0; r < 2; ++r) {
     const int own = row + row_in_fragment(r);
-    const Row<QType> source = query_row(p, rows, own);
-    float shift = 0, mean[8];
-    UNROLL_BY(2)
-    for (int first = 0; first < kDim; first += 32) {
-      const Octet<QType> q = source.load<false>(first);
-      load_floats(mean, rows.channels(p).k_mean + channel + first);
-      UNROLL
-      for (int i = 0; i < 8; ++i) shift += q[i] * mean[i];
-    }
-    shift = across_lanes<Sum, 4>(shift) * p.scale;
-    if (channel == 0 && own < rows.count())
-      p.lse_of(rows.b, rows.head, rows.first_query + own) = shift;
+    const float shift = logit_of_mean(p, rows, own);
+    if (first_column() == 0 && own < rows.count()) rows.lse(p, rows.first_query + own) = shift;
   }
 }
 

@@ -74,7 +74,7 @@ struct Consumer {
   Shared& shared;
   const int index;
   const PingPong ping_pong = {index};
-  Ring ring = {};
+  Ring<kStages> ring = {};
 
   // This warp's first row in the block.
   static DEVICE int row() { return int(ptx::opaque(threadIdx.x) / 32 - 4) * 16; }

@@ -1,11 +1,9 @@
 // Attention on mma.sync, for every architecture from Ampere on. A block takes one work tile.
 #include "fused/prepass.cuh"
-#include "ptx/copy.cuh"
-#include "ptx/mma.cuh"
+#include "qattn/operands.cuh"
 #include "qattn/output.cuh"
 
 static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragments of 16 rows");
-constexpr int kFragments = kWarpQ / 16, kThreads = ATTENTION_THREADS;
 static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 
@@ -14,7 +12,6 @@ constexpr bool kQInRegisters = Q_IN_REGISTERS;
 // two barriers. The first half fetches K and the second V, each just as its buffer comes free.
 constexpr bool kPingPong = PING_PONG;
 static_assert(!kPingPong || kStages == 2, "the halves alternate between two stages");
-constexpr int kCopyThreads = kPingPong ? kThreads / 2 : kThreads;
 DEVICE bool runs_behind() { return kPingPong && threadIdx.x >= kThreads / 2; }
 DEVICE void sync_block() { ptx::barrier_sync(0, kThreads); }  // the halves meet at different places
 
@@ -27,39 +24,6 @@ struct Stage {
 constexpr int kQAt = (kStages - kQInRegisters) * sizeof(Stage);
 static_assert(kStages * sizeof(Stage) <= SHARED_BYTES && kQAt + sizeof(QTile) <= SHARED_BYTES,
               "variants.py allots too little shared memory");
-
-// With two fragments a warp, no register is left to keep an address that follows from this.
-DEVICE u32 thread_index() { return kFragments > 1 ? ptx::opaque(threadIdx.x) : threadIdx.x; }
-
-// Each warp copies one stretch, so that its addresses differ by small constants.
-template <class T>
-DEVICE void start_copy(T& to, const T& from) {
-  constexpr int kSteps = ceil_div(sizeof(T), 16 * kCopyThreads);
-  const u32 thread = kPingPong ? thread_index() % kCopyThreads : thread_index();
-  const u32 first = 16 * (thread / 32 * 32 * kSteps + thread % 32);
-  const u8* source = reinterpret_cast<const u8*>(&from) + first;
-  UNROLL
-  for (int at = 0; at < 512 * kSteps; at += 512)
-    if (sizeof(T) % (16 * kCopyThreads) == 0 || first + at < sizeof(T))
-      ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at);
-}
-
-// Loads 16 rows by 32 bytes of an image as operands: one first operand, or two second ones.
-// The swizzle only involves a lane's own row, so an address costs at most one XOR.
-template <class Matrix, bool kFirst>
-struct Operands {
-  u32 base, own;
-
-  DEVICE Operands(const Matrix& matrix, int first_row = 0) {
-    const int lane = thread_index() % 32, low = lane / 8 % 2, high = lane / 16;
-    base = ptx::shared_address(&matrix) + Matrix::unswizzled(first_row, 0);
-    own = Matrix::offset(lane % 8 + 8 * (kFirst ? low : high), 16 * (kFirst ? high : low));
-  }
-  DEVICE void load(u32 (&to)[4], int row, int step) const {
-    const u32 within = 32 * step % Matrix::kWidth;
-    ptx::load_matrices(to, base + (own ^ within) + Matrix::unswizzled(row, 32 * step - within));
-  }
-};
 
 struct Queries {
   u32 held[kFragments][kQkSteps][4];

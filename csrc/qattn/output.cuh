@@ -25,7 +25,7 @@ struct ValueChannels {
 // start_lse has left the first term there.
 DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float row_max, float row_sum) {
   if (!p.lse) return;
-  float& lse = p.lse_of(rows.b, rows.head, query);
+  float& lse = rows.lse(p, query);
   lse = row_sum == 0 ? -infinity() : lse + (row_max + (ptx::log2(row_sum) - kPLimitLog2)) * kLn2;
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
+#include "qattn/ring.cuh"
 #include "qattn/schedule.cuh"
 
 // What a stage holds.
@@ -54,14 +55,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES, "variants.py allots too little shared memory");
 
-struct Ring {
-  u32 stage = 0, parity = 0;
-
-  DEVICE void advance() {
-    if (++stage == kStages) stage = 0, parity ^= 1;
-  }
-};
-
 // The producer is some tiles ahead, which is time enough to bring the next Q closer.
 DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
   if (!kAligned) return;
@@ -77,7 +70,7 @@ DEVICE void prefetch_queries(const Params& p, const Rows& rows) {
 // The whole warp runs this, in step: a lane that waited for the others would poll, and take issue
 // slots from the consumers.
 DEVICE void produce(const Params& p, Shared& shared) {
-  Ring ring;
+  Ring<kStages> ring;
   u32 count = 0;  // of work tiles sent
   auto send = [&](const StageInfo& info, u32 bytes, auto copy) {
     ptx::MBarrier& full = shared.full[ring.stage];

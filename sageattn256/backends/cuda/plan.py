@@ -142,7 +142,7 @@ class Plan:
         self._device = problem.device
         gpu = torch.cuda.get_device_properties(problem.device)
         p = describe(problem, variant, gpu.multi_processor_count)
-        self._words_to_clear = _unmasked_words(p, variant) if p.unmasked_cleared else 0
+        self._words_to_clear = unmasked_words(p, variant) if p.unmasked_cleared else 0
         self._workspace_bytes = lay_out(p, problem, variant)
         self._clear_at: int = p.unmasked_region
         self._arguments = bytes(_Arguments(params=p))
@@ -201,7 +201,7 @@ def workspace_bytes(problem: Problem, variant: Variant, sms: int) -> int:
     return own + problem.batch * problem.kv_heads * selection
 
 
-def _unmasked_words(p: Params, variant: Variant) -> int:
+def unmasked_words(p: Params, variant: Variant) -> int:
     heads = p.mask_batches * min(p.mask_heads, p.kv_heads)
     return heads * p.key_tiles * variant.config.cta_k // 32
 
@@ -219,7 +219,7 @@ def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
         "channel_region": p.batch * p.kv_heads,
         "coverage_region": mask_blocks * p.key_tiles,
         "mask_bit_region": mask_blocks * tiles_with_bits * p.mask_rows,
-        "unmasked_region": _unmasked_words(p, variant),
+        "unmasked_region": unmasked_words(p, variant),
         "partial_region": partial_rows,
         "counter_region": 1,
         "runs_done_region": p.batch * p.kv_heads,
