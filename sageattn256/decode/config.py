@@ -14,7 +14,7 @@ class Config:
     buffers: int  # tiles a program keeps in shared memory at head_dim 256; twice as many at 128
     warps: int
     programs_per_sm: int
-    merge_pieces: int  # partial results the merge reads at once
+    merged_splits: int  # KV splits that the merge reads at once
     merge_channels: int  # output channels a merge program owns
     dependent_launch: bool  # let a kernel start up while the one before it ends (sm90 and later)
     early_release: bool  # with dependent_launch, the kernel after the merge may start up too
@@ -27,7 +27,7 @@ CONFIG = Config(
     buffers=2,
     warps=4,
     programs_per_sm=2,
-    merge_pieces=32,
+    merged_splits=32,
     merge_channels=256,
     dependent_launch=True,
     early_release=True,
@@ -40,7 +40,7 @@ CONFIG = Config(
 class Hardware:
     """What the launch needs to know about a device."""
 
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int  # the most one program may ask for
     has_dependent_launch: bool
 
@@ -49,7 +49,7 @@ class Hardware:
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
         # Any figures would do. These cut a CPU's plans into a handful of shares.
-        return Hardware(multiprocessors=4, shared_bytes=99 * 1024, has_dependent_launch=False)
+        return Hardware(sm_count=4, shared_bytes=99 * 1024, has_dependent_launch=False)
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:
         raise ValueError(
@@ -61,4 +61,4 @@ def hardware(device: torch.device) -> Hardware:
 
 def resident_programs(device: torch.device, config: Config) -> int:
     """How many programs fill the device once."""
-    return hardware(device).multiprocessors * config.programs_per_sm
+    return hardware(device).sm_count * config.programs_per_sm

@@ -1,8 +1,8 @@
-"""The Triton kernels: plan the shares, attend over each share, merge the pieces.
+"""The Triton kernels: plan the shares, attend over each share, merge the KV splits.
 
 A *share* is a run of tiles that one program walks for one KV head. Where it overlaps a request it
-leaves a *piece*: a normalised output and its log-sum-exp (base 2), in slot `share + request`.
-Both numbers only grow along the run, so slots are unique and a request's slots are consecutive.
+is a KV split of it, and leaves a partial output and LSE (base 2) in slot `share + request`. Both
+numbers only grow along the run, so slots are unique and a request's slots are consecutive.
 
 Sizes are not specialised on: a new batch, page size or query length compiles nothing.
 """
@@ -13,7 +13,7 @@ Sizes are not specialised on: a new batch, page size or query length compiles no
 import triton
 import triton.language as tl
 
-# The running maximum starts finite, so that a row that sees no key computes no inf - inf.
+# The row max starts finite, so that a row that sees no key computes no inf - inf.
 LOWEST = tl.constexpr(-3.0e38)
 # A run of this many tokens (the smallest page) has one page number. Addresses are worked out once
 # a run, on scalars: doing it for each token made the loop half as long again.
@@ -34,7 +34,7 @@ def let_next_kernel_start():
 
 
 @triton.jit
-def take_turn(DEPENDENT: tl.constexpr):
+def wait_and_release(DEPENDENT: tl.constexpr):
     """Must come before a kernel's first access to global memory."""
     if DEPENDENT:
         wait_for_previous_kernel()
@@ -43,7 +43,7 @@ def take_turn(DEPENDENT: tl.constexpr):
 
 @triton.jit
 def tiles_of(length, TILE: tl.constexpr):
-    """An empty request takes one tile too, so that every request has a piece."""
+    """An empty request takes one tile too, so that every request has a KV split."""
     return (tl.maximum(length, 1) - 1) // TILE + 1
 
 
@@ -138,7 +138,7 @@ def load_tile(channels, strides, pages, page_bits, tile, present, TILE: tl.const
     ]
 )  # fmt: skip
 def attend_kernel(
-    q, k_cache, v_cache, page_table, lengths, share_map, request_map, piece_out, piece_lse,
+    q, k_cache, v_cache, page_table, lengths, share_map, request_map, partial_out, partial_lse,
     q_strides, k_strides, v_strides, table_stride, capacity, page_count, page_bits,
     q_len, heads, group, splits, scale_log2,
     HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, EAGER_PAGES: tl.constexpr,
@@ -153,7 +153,7 @@ def attend_kernel(
     rows = tl.program_id(0) % row_blocks * ROWS + tl.arange(0, ROWS)
     query = rows // group
     head = kv_head * group + rows % group
-    real = query < q_len
+    is_query = query < q_len
     channels = tl.arange(0, HEAD_DIM)
     q_offsets = query.to(tl.int64) * q_strides[1] + head * q_strides[2]
     q_rows = q + q_offsets[:, None] + channels[None, :]
@@ -163,7 +163,7 @@ def attend_kernel(
 
     # Each branch waits for itself: ptxas would lift one wait above the divisions before it.
     if splits == 0:
-        take_turn(DEPENDENT)
+        wait_and_release(DEPENDENT)
         request = tl.load(share_map + 3 * share)
         tile = tl.load(share_map + 3 * share + 1)
         count = tl.load(share_map + 3 * share + 2)
@@ -171,7 +171,7 @@ def attend_kernel(
         length = tl.load(lengths + request)
     else:
         request = share // splits
-        take_turn(DEPENDENT)
+        wait_and_release(DEPENDENT)
         length = tl.load(lengths + request)
         tiles = tiles_of(length, TILE)
         size = tl.cdiv(tiles, splits)
@@ -187,7 +187,9 @@ def attend_kernel(
     # requests, instead of starting the pipeline again for each.
     for step in range(count):
         present = present_tokens(pages, tile, tl.minimum(length, capacity), page_count, TILE)
-        queries = tl.load(q_rows + request.to(tl.int64) * q_strides[0], real[:, None], other=0.0)
+        queries = tl.load(
+            q_rows + request.to(tl.int64) * q_strides[0], is_query[:, None], other=0.0
+        )
         keys = load_tile(k_channels, k_strides, pages, page_bits, tile, present, TILE)
         values = load_tile(v_channels, v_strides, pages, page_bits, tile, present, TILE)
 
@@ -195,21 +197,21 @@ def attend_kernel(
         visible = present[None, :] & (tokens[None, :] <= (length - q_len + query)[:, None])
         scores = tl.where(visible, tl.dot(queries, tl.trans(keys)) * scale_log2, float("-inf"))
         new_max = tl.maximum(row_max, tl.max(scores, 1))
-        decay = tl.exp2(row_max - new_max)
-        weights = tl.exp2(scores - new_max[:, None]).to(values.dtype)
+        rescale = tl.exp2(row_max - new_max)
+        p = tl.exp2(scores - new_max[:, None]).to(values.dtype)
         # Summing the rounded weights keeps an offset in V exact.
-        row_sum = row_sum * decay + tl.sum(weights.to(tl.float32), 1)
-        out = tl.dot(weights, values, out * decay[:, None])
+        row_sum = row_sum * rescale + tl.sum(p.to(tl.float32), 1)
+        out = tl.dot(p, values, out * rescale[:, None])
         row_max = new_max
 
         request_ends = tile + 1 == tiles
         share_ends = step + 1 == count
         if request_ends | share_ends:
-            piece = ((share + request).to(tl.int64) * q_len + query) * heads + head
+            slot = ((share + request).to(tl.int64) * q_len + query) * heads + head
             divisor = tl.where(row_sum == 0, 1.0, row_sum)
-            target = piece_out + piece[:, None] * HEAD_DIM + channels[None, :]
-            tl.store(target, out * (1 / divisor)[:, None], mask=real[:, None])
-            tl.store(piece_lse + piece, row_max + tl.log2(divisor), mask=real)
+            target = partial_out + slot[:, None] * HEAD_DIM + channels[None, :]
+            tl.store(target, out * (1 / divisor)[:, None], mask=is_query[:, None])
+            tl.store(partial_lse + slot, row_max + tl.log2(divisor), mask=is_query)
             row_max = tl.full([ROWS], LOWEST, tl.float32)
             row_sum = tl.zeros([ROWS], tl.float32)
             out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
@@ -225,8 +227,8 @@ def attend_kernel(
 
 @triton.jit(do_not_specialize=["lengths", "rows", "splits"])
 def merge_kernel(
-    piece_out, piece_lse, lengths, request_map, out, rows, splits,
-    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, PIECES: tl.constexpr, CHANNELS: tl.constexpr,
+    partial_out, partial_lse, lengths, request_map, out, rows, splits,
+    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, MERGED_SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
     DEPENDENT: tl.constexpr, RELEASE: tl.constexpr,
 ):  # fmt: skip
     """One program an (output row, block of channels). A request has `rows` output rows."""
@@ -250,22 +252,22 @@ def merge_kernel(
         if RELEASE:
             let_next_kernel_start()
 
-    top = tl.full([], LOWEST, tl.float32)
-    total = tl.zeros([], tl.float32)
+    row_max = tl.full([], LOWEST, tl.float32)
+    row_sum = tl.zeros([], tl.float32)
     merged = tl.zeros([CHANNELS], tl.float32)
-    for block in range(0, count, PIECES):
-        index = block + tl.arange(0, PIECES)
-        piece = (first + request + index).to(tl.int64) * rows + row
-        lse = tl.load(piece_lse + piece, mask=index < count, other=float("-inf"))
-        source = piece_out + piece[:, None] * HEAD_DIM + channels[None, :]
+    for block in range(0, count, MERGED_SPLITS):
+        index = block + tl.arange(0, MERGED_SPLITS)
+        slot = (first + request + index).to(tl.int64) * rows + row
+        lse = tl.load(partial_lse + slot, mask=index < count, other=float("-inf"))
+        source = partial_out + slot[:, None] * HEAD_DIM + channels[None, :]
         parts = tl.load(source, mask=(index < count)[:, None], other=0.0)
-        new_top = tl.maximum(top, tl.max(lse))
-        decay = tl.exp2(top - new_top)
-        weights = tl.exp2(lse - new_top)
-        total = total * decay + tl.sum(weights)
-        merged = merged * decay + tl.sum(parts * weights[:, None], 0)
-        top = new_top
+        new_max = tl.maximum(row_max, tl.max(lse))
+        rescale = tl.exp2(row_max - new_max)
+        weights = tl.exp2(lse - new_max)
+        row_sum = row_sum * rescale + tl.sum(weights)
+        merged = merged * rescale + tl.sum(parts * weights[:, None], 0)
+        row_max = new_max
 
     # A request that has outgrown its plan lost its last keys: make that plain to see.
-    merged = tl.where(covered, merged / total, float("nan"))
+    merged = tl.where(covered, merged / row_sum, float("nan"))
     tl.store(out + tl.program_id(0).to(tl.int64) * HEAD_DIM + channels, merged)

@@ -9,7 +9,7 @@ from . import kernels
 from .config import CONFIG, Config, hardware
 from .plan import DecodePlan, static_splits
 
-# Shared memory that the compiler takes besides the buffers, to change the layout of a piece.
+# Shared memory that the compiler takes besides the buffers, to change the layout of an output.
 SCRATCH_BYTES = 16 * 1024
 
 
@@ -56,17 +56,17 @@ def attend(
         splits, shares = 0, len(plan.share_map)
         share_map, request_map = plan.share_map, plan.request_map
 
-    piece_out = q.new_empty((shares + batch, q_len, heads, head_dim), dtype=torch.float32)
-    piece_lse = q.new_empty((shares + batch, q_len, heads), dtype=torch.float32)
+    partial_out = q.new_empty((shares + batch, q_len, heads, head_dim), dtype=torch.float32)
+    partial_lse = q.new_empty((shares + batch, q_len, heads), dtype=torch.float32)
     out = q.new_empty(q.shape)
     gpu = hardware(q.device)
     dependent = config.dependent_launch and gpu.has_dependent_launch
 
     shape = program_shape(q_len * group, head_dim, gpu.shared_bytes, config)
     kernels.attend_kernel[(shares * kv_heads * triton.cdiv(q_len * group, shape["ROWS"]),)](
-        q, k_cache, v_cache, page_table, kv_lengths, share_map, request_map, piece_out, piece_lse,
-        q.stride()[:3], k_cache.stride()[:3], v_cache.stride()[:3], page_table.stride(0),
-        capacity, page_count, page_size.bit_length() - 1,
+        q, k_cache, v_cache, page_table, kv_lengths, share_map, request_map,
+        partial_out, partial_lse, q.stride()[:3], k_cache.stride()[:3], v_cache.stride()[:3],
+        page_table.stride(0), capacity, page_count, page_size.bit_length() - 1,
         q_len, heads, group, splits, sm_scale * math.log2(math.e),
         HEAD_DIM=head_dim, TILE=config.tile, EAGER_PAGES=config.eager_pages,
         DEPENDENT=dependent, launch_pdl=dependent, **shape,
@@ -74,10 +74,10 @@ def attend(
 
     channels = min(config.merge_channels, head_dim)
     kernels.merge_kernel[(batch * q_len * heads, head_dim // channels)](
-        piece_out, piece_lse, kv_lengths, request_map, out, q_len * heads, splits,
-        HEAD_DIM=head_dim, TILE=config.tile, PIECES=config.merge_pieces, CHANNELS=channels,
+        partial_out, partial_lse, kv_lengths, request_map, out, q_len * heads, splits,
+        HEAD_DIM=head_dim, TILE=config.tile, MERGED_SPLITS=config.merged_splits, CHANNELS=channels,
         DEPENDENT=dependent, RELEASE=config.early_release, launch_pdl=dependent, num_stages=1,
-        # Given no limit, ptxas aims at 32 registers and waits for each piece before the next load.
+        # Given no limit, ptxas aims at 32 registers and waits for each split before the next load.
         maxnreg=128,
     )  # fmt: skip
     return out

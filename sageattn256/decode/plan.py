@@ -18,8 +18,8 @@ class DecodePlan:
     """What `plan_decode` returns. Its fields are not part of the public interface.
 
     The requests' tiles lie end to end and are cut into equal shares. A gap of `request_cost` tiles
-    before each request stands for the time to find its pages and write its piece. Every KV head is
-    cut at the same places, so one row of `share_map` serves one program of each head.
+    before each request stands for the time to find its pages and write its output. Every KV head
+    is cut at the same places, so one row of `share_map` serves one program of each head.
     """
 
     share_map: torch.Tensor  # (shares, 3): first request, first tile in that request, tiles

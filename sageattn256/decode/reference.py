@@ -1,4 +1,4 @@
-"""Paged decode in plain torch: the same plan, pieces and merge as the kernels, for any device."""
+"""Paged decode in plain torch: the same plan, KV splits and merge as the kernels, on any device."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ from .plan import DecodePlan, static_splits
 def fill_plan(plan: DecodePlan, kv_lengths: torch.Tensor) -> None:
     """Cut a batch of at least one request into the plan's shares."""
     shares = len(plan.share_map)
-    # An empty request takes one tile too, so that every request has a piece.
+    # An empty request takes one tile too, so that every request has a KV split.
     tiles = (kv_lengths.long().clamp(min=1) - 1) // plan.tile + 1
     ends = (tiles + plan.request_cost).cumsum(0)
     starts, total = ends - tiles, ends[-1]
@@ -30,7 +30,7 @@ def fill_plan(plan: DecodePlan, kv_lengths: torch.Tensor) -> None:
 
 
 def dynamic_cuts(plan: DecodePlan) -> list[list[int]]:
-    """For each request, the tokens at which its pieces begin, then where the last one ends."""
+    """For each request, the tokens at which its KV splits begin, then where the last one ends."""
     first_tiles = plan.share_map[:, 1].tolist()
     return [
         [plan.tile * tile for tile in (0, *first_tiles[first + 1 : first + shares], tiles)]
@@ -45,7 +45,7 @@ def static_cuts(length: int, splits: int) -> list[int]:
     return [*range(0, end, size), end]
 
 
-def attend_piece(
+def attend_split(
     q: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Output and log-sum-exp of scaled queries (q_len, kv_heads, group, head_dim) over keys."""
@@ -78,17 +78,17 @@ def attend(
     queries = q.float().unflatten(2, (kv_heads, -1)) * sm_scale
     for request, (length, cuts) in enumerate(zip(lengths, all_cuts, strict=True)):
         last_seen = length + torch.arange(-q.shape[1], 0, device=q.device)
-        pieces = []
+        partials = []
         for begin, end in itertools.pairwise(cuts):
             tokens = torch.arange(begin, max(min(end, length, capacity), begin), device=q.device)
             pages = page_table[request, tokens // page_size]
             present = (pages >= 0) & (pages < page_count)
             tokens, pages = tokens[present], pages[present]
             keys, values = (cache[pages, tokens % page_size] for cache in (k_cache, v_cache))
-            pieces.append(
-                attend_piece(queries[request], keys, values, tokens <= last_seen[:, None])
+            partials.append(
+                attend_split(queries[request], keys, values, tokens <= last_seen[:, None])
             )
-        parts, lse = (torch.stack(column) for column in zip(*pieces, strict=True))
+        parts, lse = (torch.stack(column) for column in zip(*partials, strict=True))
         merged = (parts * lse.softmax(0)).sum(0).flatten(1, 2)
         # A request that has outgrown its plan lost its last keys: make that plain to see.
         out[request] = merged if length <= cuts[-1] else math.nan

@@ -138,8 +138,8 @@ def test_a_request_that_outgrew_its_plan_gives_nan(target):
     torch.testing.assert_close(out[::2].double(), case.expected()[::2], atol=0.016, rtol=0)
 
 
-def test_a_request_in_many_pieces(target):
-    shares = CONFIG.merge_pieces + 3
+def test_a_request_in_many_kv_splits(target):
+    shares = CONFIG.merged_splits + 3
     case = target.paged([shares * CONFIG.tile], kv_heads=1)
     # More shares than `plan_decode` gives a CPU, so that the merge needs several passes.
     plan = target.plan(case.kv_lengths, 1)

@@ -1,4 +1,4 @@
-"""The attention kernel: one tile of queries a program, over the workspace."""
+"""The attention kernel: one work tile (a block of one head's queries) a program."""
 
 import triton
 import triton.language as tl
@@ -79,7 +79,7 @@ def attend(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Unless `mask_varies`, the mask does nothing to a tile whose keys are all live."""
+    """Unless `mask_varies`, the mask does nothing to a tile whose keys are all unmasked."""
     CHUNKS: tl.constexpr = WIDTH // CHANNELS
     heads, kv_heads = plain(sizes.heads), plain(sizes.kv_heads)
     entry, head, block = program(heads, sizes.queries, QUERIES)
@@ -90,22 +90,23 @@ def attend(
     kv_head = head // (heads // kv_heads)
     key_start, keys = key_span(sizes, entry)
     first = first_tile(sizes, entry, (key_start, keys), kv_head, kv_heads, KEYS)
-    own = first_tile(sizes, entry, (start, queries), head, heads, QUERIES) + block
+    work_tile = first_tile(sizes, entry, (start, queries), head, heads, QUERIES) + block
 
     causal = plain(sizes.causal) != 0
     tiles = tl.cdiv(tl.where(causal, tl.minimum(keys, (block + 1) * QUERIES), keys), KEYS)
-    unmasked = tl.where(mask_varies != 0, 0, tl.where(causal, block * QUERIES // KEYS, tiles))
+    full_tiles = tl.where(mask_varies != 0, 0, tl.where(causal, block * QUERIES // KEYS, tiles))
     query = block * QUERIES + tl.arange(0, QUERIES)
-    q = _load_block(q8, own, QUERIES, WIDTH)
-    q_scale = tl.load(scales.query + own * QUERIES + tl.arange(0, QUERIES))
+    q = _load_block(q8, work_tile, QUERIES, WIDTH)
+    q_scale = tl.load(scales.query + work_tile * QUERIES + tl.arange(0, QUERIES))
 
-    # The softmax's numerator is `chunks * unit`, and its denominator `total`, both over e^top.
-    top = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
-    total, unit, mass = tl.zeros_like(top), tl.zeros_like(top), tl.zeros_like(top)
+    # The online softmax. O is `o * o_scale`, in chunks of channels, and is not normalized.
+    row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
+    zeros = tl.zeros_like(row_max)
+    row_sum, o_scale, weighted_sum = zeros, zeros, zeros
     chunk_type: tl.constexpr = tl.float16 if ACCUMULATOR == "fp16" else tl.float32
-    chunks: tl.tuple = ()
+    o: tl.tuple = ()
     for _ in tl.static_range(CHUNKS):
-        chunks += (tl.zeros([QUERIES, CHANNELS], chunk_type),)
+        o += (tl.zeros([QUERIES, CHANNELS], chunk_type),)
 
     for tile in range(tiles):
         index = first + tile
@@ -117,13 +118,13 @@ def attend(
             values += (_load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
         scores = tl.dot(q, tl.trans(k))
 
-        even = (tile < unmasked) & (tl.minimum(k_shared, v_shared) > 0)
-        best = tl.max(scores, 1)
-        even_top = best.to(tl.float32) * (q_scale * k_shared)
+        even = (tile < full_tiles) & (tl.minimum(k_shared, v_shared) > 0)
+        max_score = tl.max(scores, 1)
+        even_max = max_score.to(tl.float32) * (q_scale * k_shared)
         if even:
-            tile_top = even_top
-            p, tile_total, tile_unit, tile_sum = even_weights(
-                scores, best, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
+            tile_max = even_max
+            p, tile_sum, p_scale, p_sum = even_weights(
+                scores, max_score, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
             )
         else:
             key = tile * KEYS + tl.arange(0, KEYS)
@@ -135,45 +136,45 @@ def attend(
                 logits = apply_mask(logits, tl.load(pointers, (key < keys)[None, :], other=0))
             last = tl.where(causal, tl.minimum(query, keys - 1), keys - 1) - tile * KEYS
             logits = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], logits, -INF)
-            tile_top = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so that -inf - top is -inf
-            p, tile_total, tile_unit, tile_sum = uneven_weights(
+            tile_max = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so -inf - max is -inf
+            p, tile_sum, p_scale, p_sum = uneven_weights(
                 logits,
-                tile_top,
+                tile_max,
                 tl.load(scales.value + first * KEYS + key),
                 P_LIMIT,
                 values[0].dtype,
             )
         # Triton gives each warp whole rows only if the two products are linked outside the branch.
-        tile_top = tl.where(even, even_top, tile_top)
+        tile_max = tl.where(even, even_max, tile_max)
         p = pack_weights(p, P_FORMAT, values[0].dtype)
 
-        new_top = tl.maximum(top, tile_top)
-        decay, weight = exp(top - new_top), exp(tile_top - new_top)
-        top, total = new_top, total * decay + tile_total * weight
-        unit, mass, one, other = merge_factors(
-            unit * decay, mass * decay, tile_unit * weight, tile_sum, ACCUMULATOR
+        new_max = tl.maximum(row_max, tile_max)
+        rescale, tile_weight = exp(row_max - new_max), exp(tile_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tile_sum * tile_weight
+        o_scale, weighted_sum, factor_1, factor_2 = merge_factors(
+            o_scale * rescale, weighted_sum * rescale, p_scale * tile_weight, p_sum, ACCUMULATOR
         )
         merged: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             product = _product(
                 p, values[chunk], scales.value_sums, index * CHUNKS + chunk, ACCUMULATOR
             )
-            merged += (merge(chunks[chunk], product, one, other),)
-        chunks = merged
+            merged += (merge(o[chunk], product, factor_1, factor_2),)
+        o = merged
 
-    blind = total == 0
+    fully_masked = row_sum == 0
     present = query < queries
     rows = rows_of(out, entry, head, start + query)
-    known = statistics_of(table, sizes, entry, kv_head, WIDTH)
+    stats = statistics_of(table, sizes, entry, kv_head, WIDTH)
     for chunk in tl.static_range(CHUNKS):
         channels = chunk * CHANNELS + tl.arange(0, CHANNELS)
-        mean = chunks[chunk].to(tl.float32) * (unit / total)[:, None]
-        result = mean * tl.load(known + V_SPREAD * WIDTH + channels[None, :])
-        result += tl.load(known + V_MEAN * WIDTH + channels[None, :])
+        mean = o[chunk].to(tl.float32) * (o_scale / row_sum)[:, None]
+        result = mean * tl.load(stats + V_SPREAD * WIDTH + channels[None, :])
+        result += tl.load(stats + V_MEAN * WIDTH + channels[None, :])
         result = tl.clamp(result, -OUT_LIMIT, OUT_LIMIT, tl.PropagateNan.ALL)
-        result = tl.where(blind[:, None], 0.0, result).to(out.data.dtype.element_ty)
+        result = tl.where(fully_masked[:, None], 0.0, result).to(out.data.dtype.element_ty)
         tl.store(elements(out, rows, channels), result, inside(out, present, channels))
     if wants_lse != 0:
-        shift = tl.load(scales.lse_shift + own * QUERIES + tl.arange(0, QUERIES))
-        log_sum = tl.where(blind, -INF, top + tl.log(total) + shift)
+        shift = tl.load(scales.lse_shift + work_tile * QUERIES + tl.arange(0, QUERIES))
+        log_sum = tl.where(fully_masked, -INF, row_max + tl.log(row_sum) + shift)
         tl.store(lse + (entry * heads + head).to(tl.int64) * queries + query, log_sum, present)

@@ -1,4 +1,4 @@
-"""Masks, and the keys that they leave live."""
+"""Masks, and which keys some query attends to. The others shape no mean and no shared scale."""
 
 from typing import Any, NamedTuple
 
@@ -25,11 +25,11 @@ _ROWS = tl.constexpr(32)
 _SCAN = tl.constexpr(1024)
 
 
-class Live(NamedTuple):
+class UnmaskedKeys(NamedTuple):
     """The keys that some query attends to, in workspace tiles."""
 
     flags: Any
-    keys: Any  # the live keys' positions, in order
+    keys: Any  # the unmasked keys' positions, in order
     counts: Any  # one for each sequence and head
     heads: int  # opaque; 0 without a mask, and 1 serves all KV heads if it has no head axis
     tile: int  # opaque
@@ -46,16 +46,18 @@ def apply_mask(logits: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def live_offset(live: Live, sizes: Sizes, entry: tl.tensor, kv_head: tl.tensor) -> tl.tensor:
-    """Where a head begins in `live.flags` and `live.keys`."""
-    heads, tile = tl.maximum(plain(live.heads), 1), plain(live.tile)
+def unmasked_offset(
+    unmasked: UnmaskedKeys, sizes: Sizes, entry: tl.tensor, kv_head: tl.tensor
+) -> tl.tensor:
+    """Where a head begins in `unmasked.flags` and `unmasked.keys`."""
+    heads, tile = tl.maximum(plain(unmasked.heads), 1), plain(unmasked.tile)
     return first_tile(sizes, entry, key_span(sizes, entry), kv_head % heads, heads, tile) * tile
 
 
 @triton.jit
-def live_keys(mask: Strided, live: Live, sizes: Sizes, TILE: tl.constexpr) -> None:
-    """Flag one tile's live keys."""
-    entry, kv_head, tile = program(plain(live.heads), sizes.keys, TILE)
+def unmasked_keys(mask: Strided, unmasked: UnmaskedKeys, sizes: Sizes, TILE: tl.constexpr) -> None:
+    """Flag one tile's unmasked keys."""
+    entry, kv_head, tile = program(plain(unmasked.heads), sizes.keys, TILE)
     _, queries = query_span(sizes, entry)
     _, keys = key_span(sizes, entry)
     if tile * TILE >= keys:
@@ -75,23 +77,23 @@ def live_keys(mask: Strided, live: Live, sizes: Sizes, TILE: tl.constexpr) -> No
         visible = (key < keys)[None, :] & (query[:, None] >= tl.where(causal, key, 0)[None, :])
         rows = rows_of(mask, entry, kv_head * group + step // bands, query)
         values = tl.load(elements(mask, rows, key), visible, other=0)
-        hidden = apply_mask(tl.zeros(values.shape, tl.float32), values) <= _MASKED_BIAS
-        unseen &= tl.min((hidden | ~visible).to(tl.int32), 0)
+        masked = apply_mask(tl.zeros(values.shape, tl.float32), values) <= _MASKED_BIAS
+        unseen &= tl.min((masked | ~visible).to(tl.int32), 0)
         step += 1
-    flags = live.flags + live_offset(live, sizes, entry, kv_head)
+    flags = unmasked.flags + unmasked_offset(unmasked, sizes, entry, kv_head)
     tl.store(flags + key, ((key < keys) & (unseen == 0)).to(tl.int8))
 
 
 @triton.jit
-def rank_live_keys(live: Live, sizes: Sizes) -> None:
-    """List and count one head's live keys, so that a sample can be drawn from them alone."""
-    entry = tl.program_id(0) // plain(live.heads)
-    offset = live_offset(live, sizes, entry, tl.program_id(0))
+def rank_unmasked_keys(unmasked: UnmaskedKeys, sizes: Sizes) -> None:
+    """List and count one head's unmasked keys, so that a sample can be drawn from them alone."""
+    entry = tl.program_id(0) // plain(unmasked.heads)
+    offset = unmasked_offset(unmasked, sizes, entry, tl.program_id(0))
     _, keys = key_span(sizes, entry)
     count = 0
     for first in range(0, keys, _SCAN):
         key = first + tl.arange(0, _SCAN)
-        flags = tl.load(live.flags + offset + key, key < keys, other=0).to(tl.int32)
-        tl.store(live.keys + offset + count + tl.cumsum(flags, 0) - 1, key, flags != 0)
+        flags = tl.load(unmasked.flags + offset + key, key < keys, other=0).to(tl.int32)
+        tl.store(unmasked.keys + offset + count + tl.cumsum(flags, 0) - 1, key, flags != 0)
         count += tl.sum(flags, 0)
-    tl.store(live.counts + tl.program_id(0), count)
+    tl.store(unmasked.counts + tl.program_id(0), count)

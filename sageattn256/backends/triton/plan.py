@@ -25,7 +25,7 @@ from .layout import (
     strided,
     tiles_per_head,
 )
-from .masks import Live, live_keys, rank_live_keys
+from .masks import UnmaskedKeys, rank_unmasked_keys, unmasked_keys
 from .quantize import Scales, quantize_keys, quantize_queries, quantize_values
 from .tiles import Tiles
 
@@ -63,15 +63,15 @@ class Plan:
         sizes = sizes_of(problem, *(self.absent if x is None else x for x in starts))
         inputs = (tensors.q, problem.q), (tensors.k, problem.k), (tensors.v, problem.v)
 
-        mask, live_heads = None, 0
+        mask, mask_heads = None, 0
         if problem.mask is not None and tensors.mask is not None:
             is_bool, strides = problem.mask.dtype == torch.bool, problem.mask.strides
             data = tensors.mask.view(torch.uint8) if is_bool else tensors.mask
             mask = strided(data, strides, problem.keys, vectors=False, unit=strides[3] == 1)
-            live_heads = problem.kv_heads if strides[1] else 1
-        live = self._live(live_heads)
+            mask_heads = problem.kv_heads if strides[1] else 1
+        unmasked = self._unmasked(mask_heads)
         if mask is not None:
-            yield from self._live_steps(mask, live, live_heads, sizes)
+            yield from self._mask_steps(mask, unmasked, mask_heads, sizes)
 
         all_kv_heads = problem.batch * problem.kv_heads
         table = self._empty(all_kv_heads, statistics.ROWS.value, width)
@@ -81,7 +81,7 @@ class Plan:
         q, k, v = (self._tokens(*x, vectors) for x in inputs)
         one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
         for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
-            arguments = (*three, live, table, sizes, role, v_centring)
+            arguments = (*three, unmasked, table, sizes, role, v_centring)
             grid = (all_kv_heads, 3 if one_dtype else 1)
             yield Step(statistics.gather_statistics, grid, arguments, options)
 
@@ -104,7 +104,7 @@ class Plan:
             (quantize_values, v, v8, scales, v_format),
         ):
             options = {**number_format, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
-            yield Step(kernel, key_grid, (x, x8, own, table, live, sizes), options)
+            yield Step(kernel, key_grid, (x, x8, own, table, unmasked, sizes), options)
 
         out = self._tokens(tensors.out, problem.out)
         lse = table if tensors.lse is None else tensors.lse  # any pointer, to spare a variant
@@ -139,9 +139,9 @@ class Plan:
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.problem.device)
 
-    def _live(self, heads: int) -> Live:
+    def _unmasked(self, heads: int) -> UnmaskedKeys:
         keys = heads * tiles_per_head(self.problem, self.problem.k, self.tiles.keys)
-        return Live(
+        return UnmaskedKeys(
             flags=self._empty(keys, self.tiles.keys, dtype=torch.int8),
             keys=self._empty(keys, self.tiles.keys, dtype=torch.int32),
             counts=self._empty(self.problem.batch, heads, dtype=torch.int32),
@@ -149,11 +149,13 @@ class Plan:
             tile=opaque(self.tiles.keys),
         )
 
-    def _live_steps(self, mask: Strided, live: Live, heads: int, sizes: Sizes) -> Iterator[Step]:
+    def _mask_steps(
+        self, mask: Strided, unmasked: UnmaskedKeys, heads: int, sizes: Sizes
+    ) -> Iterator[Step]:
         all_heads = self.problem.batch * heads
         grid = (all_heads * triton.cdiv(self.problem.keys, self.tiles.keys),)
-        yield Step(live_keys, grid, (mask, live, sizes), {"TILE": self.tiles.keys})
-        yield Step(rank_live_keys, (all_heads,), (live, sizes), {})
+        yield Step(unmasked_keys, grid, (mask, unmasked, sizes), {"TILE": self.tiles.keys})
+        yield Step(rank_unmasked_keys, (all_heads,), (unmasked, sizes), {})
 
     def _workspace(self) -> tuple[Tensor, Tensor, Tensor, Scales]:
         problem, tiles, width = self.problem, self.tiles, self.width
@@ -180,7 +182,7 @@ class Plan:
         return TensorDescriptor.from_tensor(x, [1, *x.shape[1:]]) if self.tiles.descriptors else x
 
     def _mask_varies(self) -> bool:
-        """Whether the mask says more than which keys are live."""
+        """Whether the mask says more than which keys are unmasked."""
         problem, mask = self.problem, self.problem.mask
         if mask is None:
             return False

@@ -18,7 +18,7 @@ from .layout import (
     query_span,
     rows_of,
 )
-from .masks import Live, live_offset
+from .masks import UnmaskedKeys, unmasked_offset
 from .statistics import K_MEAN, V_MEAN, V_SPREAD, log2_balance, statistics_of
 
 _QK_SCALE_FLOOR = tl.constexpr(recipe.QK_SCALE_FLOOR)
@@ -101,7 +101,7 @@ def quantize_queries(
     if tile * tile_size >= queries:
         return
     kv_head = head // (heads // plain(sizes.kv_heads))
-    known = statistics_of(table, sizes, entry, kv_head, WIDTH)
+    stats = statistics_of(table, sizes, entry, kv_head, WIDTH)
     base = first_tile(sizes, entry, (start, queries), head, heads, tile_size) * tile_size
 
     for first in range(tile * tile_size, (tile + 1) * tile_size, _QUERIES_AT_ONCE):
@@ -112,7 +112,7 @@ def quantize_queries(
         for quarter in tl.static_range(4):
             channels = _quarter(quarter, WIDTH)
             x = load_rows(q, rows, query < queries, channels)
-            each = known + channels[None, :]
+            each = stats + channels[None, :]
             balance = tl.exp2(log2_balance(each, WIDTH))
             quarters += (x * (balance * _HADAMARD_NORM),)
             shift += x * tl.load(each + K_MEAN * WIDTH)
@@ -127,11 +127,13 @@ def quantize_queries(
 
 
 @triton.jit
-def group_scales(x: tl.tensor, alive: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.constexpr) -> tuple:
+def group_scales(
+    x: tl.tensor, is_unmasked: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.constexpr
+) -> tuple:
     """Each key's scale, which keys are finite, and the scale that they share or else 0."""
     size, finite = row_sizes(x)
     largest = tl.max(size, 0)
-    smallest = tl.min(tl.where(alive & finite, size, -1.0), 0)
+    smallest = tl.min(tl.where(is_unmasked & finite, size, -1.0), 0)
     even = (largest <= tl.sum(size * (_UNEVEN_OVER_MEAN / x.shape[0]), 0)) & (
         largest <= smallest * _UNEVEN_OVER_MIN
     )
@@ -141,18 +143,20 @@ def group_scales(x: tl.tensor, alive: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.
 
 
 @triton.jit
-def _alive(
-    live: Live,
+def _is_unmasked(
+    unmasked: UnmaskedKeys,
     sizes: Sizes,
     entry: tl.tensor,
     head: tl.tensor,
     key: tl.tensor,
     keys: tl.tensor,
 ) -> tl.tensor:
-    alive = key < keys
-    if plain(live.heads) != 0:
-        alive = tl.load(live.flags + live_offset(live, sizes, entry, head) + key) != 0
-    return alive
+    is_unmasked = key < keys
+    if plain(unmasked.heads) != 0:
+        is_unmasked = (
+            tl.load(unmasked.flags + unmasked_offset(unmasked, sizes, entry, head) + key) != 0
+        )
+    return is_unmasked
 
 
 @triton.jit
@@ -161,7 +165,7 @@ def quantize_keys(
     out: tl.tensor,
     scales: Scales,
     table: tl.tensor,
-    live: Live,
+    unmasked: UnmaskedKeys,
     sizes: Sizes,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -175,18 +179,18 @@ def quantize_keys(
         return
     key = tile * TILE + tl.arange(0, TILE)
     rows = rows_of(k, entry, head, start + key)
-    known = statistics_of(table, sizes, entry, head, WIDTH)
+    stats = statistics_of(table, sizes, entry, head, WIDTH)
     quarters: tl.tuple = ()
     for quarter in tl.static_range(4):
         channels = _quarter(quarter, WIDTH)
-        each = known + channels[None, :]
+        each = stats + channels[None, :]
         x = load_rows(k, rows, key < keys, channels) - tl.load(each + K_MEAN * WIDTH)
         balance = tl.exp2(-log2_balance(each, WIDTH))
         quarters += (x * (balance * _HADAMARD_NORM),)
     rotated = rotate(quarters)
 
-    alive = _alive(live, sizes, entry, head, key, keys)
-    scale, finite, shared = group_scales(rotated, alive, LIMIT, _QK_SCALE_FLOOR)
+    is_unmasked = _is_unmasked(unmasked, sizes, entry, head, key, keys)
+    scale, finite, shared = group_scales(rotated, is_unmasked, LIMIT, _QK_SCALE_FLOOR)
     first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
     _store_rows(out, first * TILE + key, _scaled(rotated, 1 / scale, finite, FORMAT, out))
     tl.store(scales.key + first * TILE + key, tl.where(finite, scale, INF - INF))
@@ -206,7 +210,7 @@ def quantize_values(
     out: tl.tensor,
     scales: Scales,
     table: tl.tensor,
-    live: Live,
+    unmasked: UnmaskedKeys,
     sizes: Sizes,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -222,13 +226,13 @@ def quantize_values(
     key = tile * TILE + tl.arange(0, TILE)
     channels = tl.arange(0, WIDTH)
     each = statistics_of(table, sizes, entry, head, WIDTH) + channels[None, :]
-    narrowing = 1 / tl.load(each + V_SPREAD * WIDTH)
+    inverse_spread = 1 / tl.load(each + V_SPREAD * WIDTH)
     x = load_rows(v, rows_of(v, entry, head, start + key), key < keys, channels)
     # Halves, since the difference can overflow.
-    x = (x * 0.5 - tl.load(each + V_MEAN * WIDTH) * 0.5) * (narrowing * 2)
+    x = (x * 0.5 - tl.load(each + V_MEAN * WIDTH) * 0.5) * (inverse_spread * 2)
 
-    alive = _alive(live, sizes, entry, head, key, keys)
-    scale, finite, shared = group_scales(x, alive, LIMIT, _V_SCALE_FLOOR)
+    is_unmasked = _is_unmasked(unmasked, sizes, entry, head, key, keys)
+    scale, finite, shared = group_scales(x, is_unmasked, LIMIT, _V_SCALE_FLOOR)
     rounded = _scaled(x, 1 / scale, finite, FORMAT, out)
     first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
     stored = tl.trans(rounded)

@@ -6,7 +6,7 @@ import triton.language as tl
 from ... import recipe
 from .formats import FLOAT_MAX, INF, nearest, row_sizes
 from .layout import Sizes, Strided, decoded, first_channel, key_span, load_rows, plain, query_span
-from .masks import Live, live_offset
+from .masks import UnmaskedKeys, unmasked_offset
 
 # The rows of one KV head's statistics. Q's and K's spreads are stored as log2(spread / its mean).
 ROWS = tl.constexpr(6)
@@ -16,7 +16,7 @@ _SAMPLES = tl.constexpr(recipe.SAMPLES)
 _OUTLIER_LOG2 = tl.constexpr(recipe.OUTLIER_LOG2)
 _QK_SPREAD_FLOOR = tl.constexpr(recipe.QK_SPREAD_FLOOR)
 _V_SPREAD_FLOOR = tl.constexpr(recipe.V_SPREAD_FLOOR)
-_SILENT = tl.constexpr(recipe.QK_SCALE_FLOOR)
+_QK_SCALE_FLOOR = tl.constexpr(recipe.QK_SCALE_FLOOR)
 _SPREAD_NOISE_LOG2 = tl.constexpr(recipe.SPREAD_NOISE_LOG2)
 
 
@@ -80,7 +80,7 @@ def statistics(
     level = tl.sum(spread / head_dim, 0)
     excess = tl.log2(tl.maximum(spread / level, floor))
     excess -= tl.clamp(excess, -_SPREAD_NOISE_LOG2, _SPREAD_NOISE_LOG2)
-    return mean, tl.where(level > _SILENT, level * tl.exp2(excess), 1.0)
+    return mean, tl.where(level > _QK_SCALE_FLOOR, level * tl.exp2(excess), 1.0)
 
 
 @triton.jit
@@ -103,7 +103,7 @@ def gather_statistics(
     q: Strided,
     k: Strided,
     v: Strided,
-    live: Live,
+    unmasked: UnmaskedKeys,
     table: tl.tensor,
     sizes: Sizes,
     first_role: tl.tensor,
@@ -117,9 +117,11 @@ def gather_statistics(
     is_keys = role != 0
     query_start, queries = query_span(sizes, entry)
     key_start, keys = key_span(sizes, entry)
-    listed = is_keys & (plain(live.heads) != 0)
+    listed = is_keys & (plain(unmasked.heads) != 0)
     if listed:
-        keys = tl.load(live.counts + entry * plain(live.heads) + kv_head % plain(live.heads))
+        keys = tl.load(
+            unmasked.counts + entry * plain(unmasked.heads) + kv_head % plain(unmasked.heads)
+        )
 
     group = plain(sizes.heads) // kv_heads
     of_queries = first_channel(q, entry, kv_head * group, query_start)
@@ -135,7 +137,7 @@ def gather_statistics(
     )
     head, token, filled = sample(tl.where(is_keys, 1, group), tl.where(is_keys, keys, queries))
     if listed:
-        positions = live.keys + live_offset(live, sizes, entry, kv_head)
+        positions = unmasked.keys + unmasked_offset(unmasked, sizes, entry, kv_head)
         token = tl.load(positions + token, filled, other=0).to(tl.int64)
     channels, head_dim = tl.arange(0, WIDTH), decoded(q.channels).to(tl.int32)
     rows = x.data + (head * decoded(x.head) + token * decoded(x.token))[:, None]

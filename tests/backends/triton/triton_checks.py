@@ -100,11 +100,11 @@ def test_the_statistics_are_the_references():
         step.kernel[step.grid](*step.arguments, **step.options)
     table = step.arguments[4][0, :, :40]
 
-    every, live = torch.ones(1, 1, 150, dtype=torch.bool), mask.view(1, 1, -1)
+    every, unmasked = torch.ones(1, 1, 150, dtype=torch.bool), mask.view(1, 1, -1)
     floor = recipe.QK_SPREAD_FLOOR
     q_mean, q_spread = reference.statistics(q.view(1, 1, 150, 40), every, math.inf, floor)
-    k_mean, k_spread = reference.statistics(k, live, 0, floor)
-    of_values = reference.statistics(v, live, recipe.V_CENTRING["int8"], recipe.V_SPREAD_FLOOR)
+    k_mean, k_spread = reference.statistics(k, unmasked, 0, floor)
+    of_values = reference.statistics(v, unmasked, recipe.V_CENTRING["int8"], recipe.V_SPREAD_FLOOR)
     q_log, k_log = ((x / x.mean()).log2() for x in (q_spread, k_spread))
     expected = torch.cat([q_mean, q_log, k_mean, k_log, *of_values]).squeeze()
     torch.testing.assert_close(table, expected, atol=1e-4, rtol=1e-4)
@@ -148,7 +148,7 @@ def test_a_padding_mask_of_each_query_head():
 
 
 @pytest.mark.parametrize("precision", [recipe.Precision(), HALF_SUMS], ids=str)
-def test_a_transposed_bias_with_blind_and_flat_rows(precision):
+def test_a_transposed_bias_with_fully_masked_and_flat_rows(precision):
     q, k, v = normal(queries=40)
     bias = torch.randn(140, 40).mT
     bias[3], bias[5] = -math.inf, torch.finfo(torch.float32).min
