@@ -57,7 +57,7 @@ def _product(
     return product
 
 
-@triton.jit(do_not_specialize=["mask_varies", "wants_lse"])
+@triton.jit(do_not_specialize=["mask_varies", "wants_lse"], do_not_specialize_on_alignment=["lse"])
 def attend(
     q8: "tl.tensor | tl.tensor_descriptor",
     k8: "tl.tensor | tl.tensor_descriptor",
@@ -102,7 +102,7 @@ def attend(
     # The online softmax. O is `o * o_scale`, in chunks of channels, and is not normalized.
     row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     zeros = tl.zeros_like(row_max)
-    row_sum, o_scale, weighted_sum = zeros, zeros, zeros
+    row_sum, uncentred_sum, o_scale, weighted_sum = zeros, zeros, zeros, zeros
     chunk_type: tl.constexpr = tl.float16 if ACCUMULATOR == "fp16" else tl.float32
     o: tl.tuple = ()
     for _ in tl.static_range(CHUNKS):
@@ -122,7 +122,7 @@ def attend(
         max_score = tl.max(scores, 1)
         even_max = max_score.to(tl.float32) * (q_scale * k_shared)
         if even:
-            tile_max = even_max
+            tile_max, tile_uncentred_sum = even_max, zeros
             p, tile_sum, p_scale, p_sum = even_weights(
                 scores, max_score, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
             )
@@ -137,7 +137,7 @@ def attend(
             last = tl.where(causal, tl.minimum(query, keys - 1), keys - 1) - tile * KEYS
             logits = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], logits, -INF)
             tile_max = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so -inf - max is -inf
-            p, tile_sum, p_scale, p_sum = uneven_weights(
+            p, tile_sum, p_scale, p_sum, tile_uncentred_sum = uneven_weights(
                 logits,
                 tile_max,
                 tl.load(scales.value + first * KEYS + key),
@@ -151,6 +151,7 @@ def attend(
         new_max = tl.maximum(row_max, tile_max)
         rescale, tile_weight = exp(row_max - new_max), exp(tile_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tile_sum * tile_weight
+        uncentred_sum = uncentred_sum * rescale + tile_uncentred_sum * tile_weight
         o_scale, weighted_sum, factor_1, factor_2 = merge_factors(
             o_scale * rescale, weighted_sum * rescale, p_scale * tile_weight, p_sum, ACCUMULATOR
         )
@@ -163,6 +164,7 @@ def attend(
         o = merged
 
     fully_masked = row_sum == 0
+    centred_share = 1 - uncentred_sum / row_sum
     present = query < queries
     rows = rows_of(out, entry, head, start + query)
     stats = statistics_of(table, sizes, entry, kv_head, WIDTH)
@@ -170,7 +172,7 @@ def attend(
         channels = chunk * CHANNELS + tl.arange(0, CHANNELS)
         mean = o[chunk].to(tl.float32) * (o_scale / row_sum)[:, None]
         result = mean * tl.load(stats + V_SPREAD * WIDTH + channels[None, :])
-        result += tl.load(stats + V_MEAN * WIDTH + channels[None, :])
+        result += centred_share[:, None] * tl.load(stats + V_MEAN * WIDTH + channels[None, :])
         result = tl.clamp(result, -OUT_LIMIT, OUT_LIMIT, tl.PropagateNan.ALL)
         result = tl.where(fully_masked[:, None], 0.0, result).to(out.data.dtype.element_ty)
         tl.store(elements(out, rows, channels), result, inside(out, present, channels))

@@ -25,6 +25,7 @@ _QK_SCALE_FLOOR = tl.constexpr(recipe.QK_SCALE_FLOOR)
 _V_SCALE_FLOOR = tl.constexpr(recipe.V_SCALE_FLOOR)
 _UNEVEN_OVER_MEAN = tl.constexpr(recipe.UNEVEN_OVER_MEAN)
 _UNEVEN_OVER_MIN = tl.constexpr(recipe.UNEVEN_OVER_MIN)
+_UNCENTRED_GROWTH = tl.constexpr(recipe.UNCENTRED_GROWTH)
 _HADAMARD_NORM = tl.constexpr(32**-0.5)
 _QUERIES_AT_ONCE = tl.constexpr(32)
 
@@ -35,7 +36,7 @@ class Scales(NamedTuple):
     query: Any  # times the magnitude of the logits' scale; NaN for a non-finite query
     lse_shift: Any  # what taking out K's mean took from each query's logits
     key: Any  # NaN where the key or its value is not finite
-    value: Any
+    value: Any  # negated where the value is uncentred
     shared: Any  # each tile's pair of K and V scales; 0 where its keys have their own
     value_sums: Any  # for int8 V: 128 times each tile's sum over its keys
 
@@ -128,35 +129,45 @@ def quantize_queries(
 
 @triton.jit
 def group_scales(
-    x: tl.tensor, is_unmasked: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.constexpr
+    size: tl.tensor, usable: tl.tensor, LIMIT: tl.constexpr, FLOOR: tl.constexpr
 ) -> tuple:
-    """Each key's scale, which keys are finite, and the scale that they share or else 0."""
-    size, finite = row_sizes(x)
+    """Each key's scale, and the scale that they share or else 0. Only `usable` keys share one."""
     largest = tl.max(size, 0)
-    smallest = tl.min(tl.where(is_unmasked & finite, size, -1.0), 0)
-    even = (largest <= tl.sum(size * (_UNEVEN_OVER_MEAN / x.shape[0]), 0)) & (
+    smallest = tl.min(tl.where(usable, size, -1.0), 0)
+    even = (largest <= tl.sum(size * (_UNEVEN_OVER_MEAN / size.shape[0]), 0)) & (
         largest <= smallest * _UNEVEN_OVER_MIN
     )
     shared = tl.maximum(largest * (1 / LIMIT), FLOOR)
     own = tl.maximum(size * (1 / LIMIT), FLOOR)
-    return tl.where(even, shared, own), finite, tl.where(even, shared, 0.0)
+    return tl.where(even, shared, own), tl.where(even, shared, 0.0)
 
 
 @triton.jit
-def _is_unmasked(
+def _key_tile(
+    x: Strided,
+    table: tl.tensor,
     unmasked: UnmaskedKeys,
     sizes: Sizes,
-    entry: tl.tensor,
-    head: tl.tensor,
-    key: tl.tensor,
-    keys: tl.tensor,
-) -> tl.tensor:
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tuple:
+    """This program's tile of K or V.
+
+    Returns its index in the workspace (-1 past the sequence's end), its head's statistics, its
+    rows, and which of those are present and which unmasked.
+    """
+    heads = plain(sizes.kv_heads)
+    entry, head, tile = program(heads, sizes.keys, TILE)
+    start, keys = key_span(sizes, entry)
+    index = first_tile(sizes, entry, (start, keys), head, heads, TILE) + tile
+    key = tile * TILE + tl.arange(0, TILE)
     is_unmasked = key < keys
     if plain(unmasked.heads) != 0:
-        is_unmasked = (
-            tl.load(unmasked.flags + unmasked_offset(unmasked, sizes, entry, head) + key) != 0
-        )
-    return is_unmasked
+        flags = unmasked.flags + unmasked_offset(unmasked, sizes, entry, head)
+        is_unmasked = tl.load(flags + key, key < keys, other=0) != 0
+    stats = statistics_of(table, sizes, entry, head, WIDTH)
+    rows = rows_of(x, entry, head, start + key)
+    return tl.where(tile * TILE < keys, index, -1), stats, rows, key < keys, is_unmasked
 
 
 @triton.jit
@@ -172,29 +183,24 @@ def quantize_keys(
     TILE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    heads = plain(sizes.kv_heads)
-    entry, head, tile = program(heads, sizes.keys, TILE)
-    start, keys = key_span(sizes, entry)
-    if tile * TILE >= keys:
+    index, stats, rows, present, is_unmasked = _key_tile(k, table, unmasked, sizes, TILE, WIDTH)
+    if index < 0:
         return
-    key = tile * TILE + tl.arange(0, TILE)
-    rows = rows_of(k, entry, head, start + key)
-    stats = statistics_of(table, sizes, entry, head, WIDTH)
     quarters: tl.tuple = ()
     for quarter in tl.static_range(4):
         channels = _quarter(quarter, WIDTH)
         each = stats + channels[None, :]
-        x = load_rows(k, rows, key < keys, channels) - tl.load(each + K_MEAN * WIDTH)
+        x = load_rows(k, rows, present, channels) - tl.load(each + K_MEAN * WIDTH)
         balance = tl.exp2(-log2_balance(each, WIDTH))
         quarters += (x * (balance * _HADAMARD_NORM),)
     rotated = rotate(quarters)
 
-    is_unmasked = _is_unmasked(unmasked, sizes, entry, head, key, keys)
-    scale, finite, shared = group_scales(rotated, is_unmasked, LIMIT, _QK_SCALE_FLOOR)
-    first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
-    _store_rows(out, first * TILE + key, _scaled(rotated, 1 / scale, finite, FORMAT, out))
-    tl.store(scales.key + first * TILE + key, tl.where(finite, scale, INF - INF))
-    tl.store(scales.shared + (first + tile) * 2, shared)
+    size, finite = row_sizes(rotated)
+    scale, shared = group_scales(size, is_unmasked & finite, LIMIT, _QK_SCALE_FLOOR)
+    key = index * TILE + tl.arange(0, TILE)
+    _store_rows(out, key, _scaled(rotated, 1 / scale, finite, FORMAT, out))
+    tl.store(scales.key + key, tl.where(finite, scale, INF - INF))
+    tl.store(scales.shared + index * 2, shared)
 
 
 @triton.jit
@@ -202,6 +208,20 @@ def operand_order(x: tl.tensor) -> tl.tensor:
     """Reorder keys, on the last axis, so that a thread's scores are its share of an 8-bit P."""
     sixteens = tl.reshape(x, (x.shape[0], x.shape[1] // 16, 2, 4, 2))
     return tl.reshape(tl.permute(sixteens, (0, 1, 3, 2, 4)), x.shape)
+
+
+@triton.jit
+def centre_values(v: tl.tensor, mean: tl.tensor, spread: tl.tensor) -> tuple:
+    """V over its spread, less its mean except for the keys that this would enlarge.
+
+    Also returns each key's size, which keys are finite, and which are uncentred.
+    """
+    half, factor = v * 0.5, 2 / spread  # halves, since the difference can overflow
+    centred_size, centred_finite = row_sizes((half - mean * 0.5) * factor)
+    size, finite = row_sizes(half * factor)
+    uncentred = finite & (~centred_finite | (centred_size > size * _UNCENTRED_GROWTH))
+    v = (half - tl.where(uncentred, 0.0, 0.5)[:, None] * mean) * factor
+    return v, tl.where(uncentred, size, centred_size), finite | centred_finite, uncentred
 
 
 @triton.jit
@@ -218,30 +238,25 @@ def quantize_values(
     WIDTH: tl.constexpr,
 ) -> None:
     """Tiles are stored as (channels, keys), as 8-bit products need. Runs after `quantize_keys`."""
-    heads = plain(sizes.kv_heads)
-    entry, head, tile = program(heads, sizes.keys, TILE)
-    start, keys = key_span(sizes, entry)
-    if tile * TILE >= keys:
+    index, stats, rows, present, is_unmasked = _key_tile(v, table, unmasked, sizes, TILE, WIDTH)
+    if index < 0:
         return
-    key = tile * TILE + tl.arange(0, TILE)
     channels = tl.arange(0, WIDTH)
-    each = statistics_of(table, sizes, entry, head, WIDTH) + channels[None, :]
-    inverse_spread = 1 / tl.load(each + V_SPREAD * WIDTH)
-    x = load_rows(v, rows_of(v, entry, head, start + key), key < keys, channels)
-    # Halves, since the difference can overflow.
-    x = (x * 0.5 - tl.load(each + V_MEAN * WIDTH) * 0.5) * (inverse_spread * 2)
+    each = stats + channels[None, :]
+    mean, spread = tl.load(each + V_MEAN * WIDTH), tl.load(each + V_SPREAD * WIDTH)
+    x = load_rows(v, rows, present, channels)
+    x, size, finite, uncentred = centre_values(x, mean, spread)
 
-    is_unmasked = _is_unmasked(unmasked, sizes, entry, head, key, keys)
-    scale, finite, shared = group_scales(x, is_unmasked, LIMIT, _V_SCALE_FLOOR)
+    scale, shared = group_scales(size, is_unmasked & finite & ~uncentred, LIMIT, _V_SCALE_FLOOR)
     rounded = _scaled(x, 1 / scale, finite, FORMAT, out)
-    first = first_tile(sizes, entry, (start, keys), head, heads, TILE)
     stored = tl.trans(rounded)
     if out.dtype.element_ty != tl.float16:
         stored = operand_order(stored)
-    _store_rows(out, (first + tile) * WIDTH + channels, stored)
+    _store_rows(out, index * WIDTH + channels, stored)
     if scales.value_sums is not None:
         sums = tl.sum(rounded.to(tl.int32), 0) * 128
-        tl.store(scales.value_sums + (first + tile) * WIDTH + channels, sums)
-    tl.store(scales.value + first * TILE + key, scale)
-    tl.store(scales.key + first * TILE + key, INF - INF, ~finite)  # spoils the rows that see it
-    tl.store(scales.shared + (first + tile) * 2 + 1, shared)
+        tl.store(scales.value_sums + index * WIDTH + channels, sums)
+    key = index * TILE + tl.arange(0, TILE)
+    tl.store(scales.value + key, tl.where(uncentred, -scale, scale))
+    tl.store(scales.key + key, INF - INF, ~finite)  # spoils the rows that see it
+    tl.store(scales.shared + index * 2 + 1, shared)

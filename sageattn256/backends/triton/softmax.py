@@ -48,7 +48,7 @@ def even_weights(
     LIMIT: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple:
-    """For a tile with one K scale, one V scale and nothing masked. Most of the time goes here."""
+    """For a tile with one K scale, one V scale, and no masked or uncentred key: the fast path."""
     # A float P's limit is a power of two, which the exponent takes in for free.
     LIFT: tl.constexpr = 0 if dtype == tl.int8 else _FLOAT_LIFT
     GAIN: tl.constexpr = 2.0**LIFT
@@ -58,7 +58,7 @@ def even_weights(
         # out is exact for a rate up to 2, where rounding the scores has long chosen the winner.
         rate = tl.minimum(rate, 2.0)
         below = (scores + (-max_score[:, None] + _TWO_TO_24_BITS)).to(tl.float32, bitcast=True)
-        p = tl.exp2(below * rate[:, None] + (rate * -(2.0**24) + LIFT)[:, None])
+        p = tl.exp2(tl.fma(below, rate[:, None], (rate * -(2.0**24) + LIFT)[:, None]))
     else:
         p = tl.exp2((scores - max_score[:, None]) * rate[:, None] + LIFT)
     tile_sum = tl.sum(p, 1) * (1 / GAIN)
@@ -74,14 +74,18 @@ def uneven_weights(
     LIMIT: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple:
-    """For any tile. Each key's V scale moves into P."""
+    """For any tile. Each key's V scale moves into P.
+
+    Also returns the uncentred keys' part of `tile_sum`. Their V scales are negated.
+    """
     p = exp(logits - tile_max[:, None])
     tile_sum = tl.sum(p, 1)
-    weighted = p * v_scale[None, :]
+    uncentred_sum = tl.sum(tl.where((v_scale < 0)[None, :], p, 0.0), 1)
+    weighted = p * tl.abs(v_scale)[None, :]
     p_scale = tl.maximum(tl.max(weighted, 1), 1e-30) * (1 / LIMIT)
     factor = 1 / p_scale
     p = _stretch(weighted, factor[:, None], dtype)
-    return p, tile_sum, p_scale, tl.sum(weighted, 1) * factor
+    return p, tile_sum, p_scale, tl.sum(weighted, 1) * factor, uncentred_sum
 
 
 @triton.jit

@@ -13,6 +13,7 @@ ROWS = tl.constexpr(6)
 Q_MEAN, Q_SPREAD, K_MEAN, K_SPREAD, V_MEAN, V_SPREAD = map(tl.constexpr, range(6))
 
 _SAMPLES = tl.constexpr(recipe.SAMPLES)
+_SAMPLE_JITTER = tl.constexpr(recipe.SAMPLE_JITTER)
 _OUTLIER_LOG2 = tl.constexpr(recipe.OUTLIER_LOG2)
 _QK_SPREAD_FLOOR = tl.constexpr(recipe.QK_SPREAD_FLOOR)
 _V_SPREAD_FLOOR = tl.constexpr(recipe.V_SPREAD_FLOOR)
@@ -43,9 +44,8 @@ def sample(heads: tl.tensor, length: tl.tensor) -> tuple:
     """Each slot's head and rank among `length` tokens a head, and which of the slots are filled."""
     slot = tl.arange(0, _SAMPLES)
     count = length.to(tl.int64) * heads
-    # The jitter keeps the sample off the same few columns of an image.
     STEPS: tl.constexpr = _SAMPLES * _SAMPLES  # to a head
-    place = (slot * _SAMPLES + slot * 157 % _SAMPLES).to(tl.int64) * heads
+    place = (slot * _SAMPLES + slot * _SAMPLE_JITTER % _SAMPLES).to(tl.int64) * heads
     head = tl.where(count > _SAMPLES, place // STEPS, slot // length)
     rank = tl.where(count > _SAMPLES, place % STEPS * length // STEPS, slot % length)
     return head, rank, slot < count
@@ -117,11 +117,13 @@ def gather_statistics(
     is_keys = role != 0
     query_start, queries = query_span(sizes, entry)
     key_start, keys = key_span(sizes, entry)
-    listed = is_keys & (plain(unmasked.heads) != 0)
+    mask_heads = plain(unmasked.heads)
+    listed = is_keys & (mask_heads != 0)
     if listed:
-        keys = tl.load(
-            unmasked.counts + entry * plain(unmasked.heads) + kv_head % plain(unmasked.heads)
-        )
+        count = tl.load(unmasked.counts + entry * mask_heads + kv_head % mask_heads)
+        # If all keys are behind a finite bias they still get the weight, so then any is sampled.
+        listed = count > 0
+        keys = tl.where(listed, count, keys)
 
     group = plain(sizes.heads) // kv_heads
     of_queries = first_channel(q, entry, kv_head * group, query_start)
