@@ -7,8 +7,10 @@ from torch.torch_version import TorchVersion
 from ...errors import SetupError
 from ...problem import Launch, Problem
 from ...recipe import Precision, padded_head_dim
+from ..head_groups import bounded
 from .plan import Plan
 from .tiles import choose_tiles
+from .workspace import workspace_bytes
 
 _INTERPRETED_AS = (9, 0)
 
@@ -23,4 +25,9 @@ def prepare(problem: Problem, precision: Precision) -> Launch:
             " Upgrade to torch 2.9 or later, which brings Triton 3.5, or use backend 'mma'"
         )
     width, masked = padded_head_dim(problem.head_dim), problem.mask is not None
-    return Plan(problem, precision, choose_tiles(capability, width, precision, masked))
+    tiles = choose_tiles(capability, width, precision, masked)
+    return bounded(
+        problem,
+        lambda group: workspace_bytes(group, precision, tiles),
+        lambda group: Plan(group, precision, tiles),
+    )

@@ -18,7 +18,7 @@ class Tiles:
     widened: bool = False
 
 
-# By (family, padded head_dim, PV format, accumulator). The longest key that matches wins.
+# By (family, padded head_dim), or with the PV format too where that needs tiles of its own.
 TILES: dict[tuple[str | int, ...], Tiles] = {
     ("mma", 64): Tiles(128, 64, 64, 8, 3),
     ("mma", 128): Tiles(64, 64, 64, 4, 3),
@@ -40,7 +40,7 @@ _FAMILIES = {9: "wgmma", 10: "tcgen05"}
 def choose_tiles(
     capability: Capability, width: int, precision: Precision, masked: bool = False
 ) -> Tiles:
-    key = (_FAMILIES.get(capability[0], "mma"), width, precision.pv, precision.accum)
-    tiles = TILES.get(key) or TILES.get(key[:3]) or TILES[key[:2]]
+    family = _FAMILIES.get(capability[0], "mma")
+    tiles = TILES.get((family, width, precision.pv), TILES[family, width])
     # A tile of the mask takes registers and shared memory too.
     return replace(tiles, keys=min(tiles.keys, 64)) if masked else tiles

@@ -12,6 +12,8 @@ from triton_compiler import build, resources, steps
 from sageattn256 import SetupError, arguments
 from sageattn256.architectures import ARCHITECTURES, KIB
 from sageattn256.backends import triton as backend
+from sageattn256.backends.triton import plan, workspace
+from sageattn256.problem import Tensors
 from sageattn256.recipe import Precision
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
@@ -55,6 +57,28 @@ def test_hopper_overlaps_its_loads_and_sums_in_fp16_without_spills():
     assert kernel.metadata.shared <= ARCHITECTURES[HOPPER].shared_memory
     assert resources(kernel)[1] == 0
     assert kernel.metadata.global_scratch_size == 0  # descriptors go by value, with no allocator
+
+
+def test_fusion_does_not_depend_on_tritons_default(monkeypatch):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    mask = torch.ones(256, 256, dtype=torch.bool)
+    for step in steps(HOPPER, Precision(), head_dim=64, mask=mask, packed=True):
+        assert build(HOPPER, step).metadata.enable_fp_fusion, step.kernel
+
+
+def test_the_workspace_of_a_long_video_is_bounded(monkeypatch):
+    groups = []
+
+    def record(self, tensors):
+        size = workspace.workspace_bytes(self.problem, self.precision, self.tiles)
+        groups.append((tensors.q.shape[1], size))
+
+    monkeypatch.setattr(plan.Plan, "__call__", record)
+    x = torch.empty(1, 40, 75600, 128, dtype=torch.bfloat16, device="meta")
+    problem = arguments.describe(x, x, x, None, "HND", False, None, None, True)
+    backend.prepare(problem, Precision())(Tensors(x, x, x, x))
+    assert [heads for heads, _ in groups] == [8] * 5
+    assert all(3 * heads * 75600 * 128 < size <= 256 * 2**20 for heads, size in groups)
 
 
 def test_sm100_uses_tcgen05_within_its_tensor_memory():

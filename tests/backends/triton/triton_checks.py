@@ -6,11 +6,12 @@ from itertools import pairwise
 import pytest
 import torch
 import triton_interpreter
-from support import exact_lse, shifted
+from support import additive, exact_lse, shifted
 
 from sageattn256 import arguments, recipe, sageattn, sageattn_varlen
 from sageattn256.accuracy import exact_attention, relative_error
-from sageattn256.backends import reference
+from sageattn256.backends import head_groups, reference
+from sageattn256.backends import triton as backend
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
 from sageattn256.problem import Tensors
@@ -140,6 +141,49 @@ def test_what_masked_keys_hold_changes_nothing(hide, poisoned_memory):
     k[:, :, :100], v[:, :, :100] = k[:, :, :100] * 100, 60000 if hide == -60000 else math.nan
     assert torch.equal(attend(q, k, v, attn_mask=mask), clean)
     assert relative_error(clean, exact_attention(q, k[:, :, 100:], v[:, :, 100:])) < LIMITS["int8"]
+
+
+@pytest.mark.parametrize("bias", [-100, -1e4])
+def test_padding_behind_a_finite_bias_shapes_no_mean(bias):
+    q, k, v = normal()
+    keep = torch.arange(140) < 40
+    k, v = (x.where(keep[:, None], x / 10 + 5 * torch.randn(24).half()) for x in (k, v))
+    assert error(q, k, v, attn_mask=additive(keep, torch.float16, bias)) < LIMITS["int8"]
+
+
+def test_keys_that_are_all_behind_a_bias_still_lose_their_mean():
+    q, k, v = normal()
+    assert error(q, k + 30, v, attn_mask=torch.full((140,), -100.0)) < LIMITS["int8"]
+
+
+@pytest.mark.parametrize("precision", [recipe.Precision(), HALF_SUMS], ids=str)
+@pytest.mark.parametrize("sinks", [[0], [130, 383]], ids=str)
+def test_sinks_stay_uncentred(precision, sinks, poisoned_memory):
+    q, k, v = normal(keys=384, head_dim=64)
+    q[..., 0] += 8
+    k[:, :, sinks] = (torch.arange(64) == 0).half() * 12
+    v += 3 * torch.randn(64).sign()
+    v[:, :, sinks] /= 100
+    assert error(q, k, v, precision) < LIMITS[precision.pv]
+
+
+@pytest.mark.parametrize("rest", [1.0, torch.finfo(torch.float32).max])
+def test_zeros_among_equal_values(rest):
+    q, k, v = normal()
+    v = torch.full(v.shape, rest).index_fill(2, torch.tensor([3]), 0)
+    assert error(q.float(), k.float(), v) < LIMITS["int8"]
+
+
+def test_one_kv_head_at_a_time_gives_the_same_bits(monkeypatch):
+    q, k, v = normal(queries=5, keys=9, heads=4, kv_heads=2)
+    mask = torch.rand(4, 5, 9) > 0.3
+    problem = arguments.describe(q, k, v, mask, "HND", False, None, None, True)
+    results = []
+    for limit in (head_groups.MAX_WORKSPACE, 1):
+        monkeypatch.setattr(head_groups, "MAX_WORKSPACE", limit)
+        results.append((torch.zeros_like(q), torch.zeros(q.shape[:3])))
+        backend.prepare(problem, recipe.Precision())(Tensors(q, k, v, *results[-1], mask))
+    assert all(map(torch.equal, *results))
 
 
 def test_a_padding_mask_of_each_query_head():
