@@ -4,9 +4,9 @@ from types import ModuleType
 
 import torch
 
+from .. import cures
 from ..errors import SetupError
 from . import arguments, reference
-from .config import CONFIG
 from .plan import DecodePlan, empty_plan
 
 
@@ -17,7 +17,7 @@ def _implementation(device: torch.device) -> ModuleType:
         from . import launch
     except ModuleNotFoundError as error:
         raise SetupError(
-            f'decode on a GPU needs Triton ({error}). Run: pip install "triton>=3.4"'
+            f"decode on a GPU needs Triton ({error}). Run: {cures.install_triton()}"
         ) from error
     return launch
 
@@ -33,7 +33,7 @@ def plan_decode(
     arguments.check_lengths(kv_lengths)
     arguments.check_kv_heads(kv_heads)
     if out is None:
-        out = empty_plan(len(kv_lengths), kv_heads, kv_lengths.device, CONFIG)
+        out = empty_plan(len(kv_lengths), kv_heads, kv_lengths.device)
     else:
         arguments.check_plan("out", out, kv_lengths, kv_heads)
     if len(kv_lengths) > 0:

@@ -15,11 +15,7 @@ class Config:
     warps: int
     programs_per_sm: int
     merged_splits: int  # KV splits that the merge reads at once
-    merge_channels: int  # output channels a merge program owns
-    dependent_launch: bool  # let a kernel start up while the one before it ends (sm90 and later)
-    early_release: bool  # with dependent_launch, the kernel after the merge may start up too
     request_cost: int  # tiles that the planner charges for each request, on top of its own
-    eager_pages: bool  # read page numbers without waiting for the request's length
 
 
 CONFIG = Config(
@@ -28,11 +24,7 @@ CONFIG = Config(
     warps=4,
     programs_per_sm=2,
     merged_splits=32,
-    merge_channels=256,
-    dependent_launch=True,
-    early_release=True,
     request_cost=2,
-    eager_pages=True,
 )
 
 
@@ -42,7 +34,7 @@ class Hardware:
 
     sm_count: int
     shared_bytes: int  # the most one program may ask for
-    has_dependent_launch: bool
+    has_dependent_launch: bool  # a kernel may start up while the one before it ends
 
 
 @functools.cache
@@ -59,6 +51,6 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware(gpu.multi_processor_count, shared_bytes, has_dependent_launch=gpu.major >= 9)
 
 
-def resident_programs(device: torch.device, config: Config) -> int:
+def resident_programs(device: torch.device) -> int:
     """How many programs fill the device once."""
-    return hardware(device).sm_count * config.programs_per_sm
+    return hardware(device).sm_count * CONFIG.programs_per_sm

@@ -35,9 +35,10 @@ def let_next_kernel_start():
 
 @triton.jit
 def wait_and_release(DEPENDENT: tl.constexpr):
-    """Must come before a kernel's first access to global memory."""
+    """Programmatic dependent launch: comes before a kernel reads what the previous one writes."""
     if DEPENDENT:
         wait_for_previous_kernel()
+        # After the wait, so that the next kernel never overlaps any but this one.
         let_next_kernel_start()
 
 
@@ -93,12 +94,10 @@ def plan_kernel(
 
 
 @triton.jit
-def look_up_pages(table, request, tile, length, TILE: tl.constexpr, EAGER: tl.constexpr):
+def look_up_pages(table, request, tile, TILE: tl.constexpr):
     """The page of each run of a tile, as a tuple of scalars; -1 past the end of the table."""
     entries, stride, page_bits, end = table
-    # An eager look-up may read unused entries, which `present_tokens` leaves out.
-    if not EAGER:
-        end = tl.minimum(length, end)
+    # It does not wait for the request's length: `present_tokens` leaves unused entries out.
     pages = ()
     for run in tl.static_range(TILE // RUN):
         token = tile * TILE + run * RUN
@@ -141,8 +140,7 @@ def attend_kernel(
     q, k_cache, v_cache, page_table, lengths, share_map, request_map, partial_out, partial_lse,
     q_strides, k_strides, v_strides, table_stride, capacity, page_count, page_bits,
     q_len, heads, group, splits, scale_log2,
-    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, EAGER_PAGES: tl.constexpr,
-    DEPENDENT: tl.constexpr,
+    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """One program a (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
     # Heads vary fastest: programs that start together then read the same pages together.
@@ -181,7 +179,7 @@ def attend_kernel(
     row_max = tl.full([ROWS], LOWEST, tl.float32)
     row_sum = tl.zeros([ROWS], tl.float32)
     out = tl.zeros([ROWS, HEAD_DIM], tl.float32)
-    pages = look_up_pages(table, request, tile, length, TILE, EAGER_PAGES)
+    pages = look_up_pages(table, request, tile, TILE)
 
     # One flat loop, with Q read anew for each tile: the loads then run ahead across the ends of
     # requests, instead of starting the pipeline again for each.
@@ -222,19 +220,19 @@ def attend_kernel(
         tiles = tl.load(request_map + 3 * request, mask=moves_on, other=tiles)
         length = tl.load(lengths + request, mask=moves_on, other=length)
         # A step early, so that the loads of K and V never wait for their page numbers.
-        pages = look_up_pages(table, request, tile, length, TILE, EAGER_PAGES)
+        pages = look_up_pages(table, request, tile, TILE)
 
 
 @triton.jit(do_not_specialize=["lengths", "rows", "splits"])
 def merge_kernel(
     partial_out, partial_lse, lengths, request_map, out, rows, splits,
-    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, MERGED_SPLITS: tl.constexpr, CHANNELS: tl.constexpr,
-    DEPENDENT: tl.constexpr, RELEASE: tl.constexpr,
+    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, MERGED_SPLITS: tl.constexpr,
+    DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """One program an (output row, block of channels). A request has `rows` output rows."""
+    """One program an output row, of which a request has `rows`."""
     request = tl.program_id(0) // rows
     row = tl.program_id(0) % rows
-    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+    channels = tl.arange(0, HEAD_DIM)
 
     # Safe before the wait: attend_kernel lets this kernel start only once its own inputs are ready.
     tiles = tiles_of(tl.load(lengths + request), TILE)
@@ -246,15 +244,11 @@ def merge_kernel(
         covered = tiles > 0
         first = request * splits
         count = tl.cdiv(tiles, tl.cdiv(tiles, splits))
-    if DEPENDENT:
-        wait_for_previous_kernel()
-        # After the wait, so that the next kernel never overlaps any but this one.
-        if RELEASE:
-            let_next_kernel_start()
+    wait_and_release(DEPENDENT)
 
     row_max = tl.full([], LOWEST, tl.float32)
     row_sum = tl.zeros([], tl.float32)
-    merged = tl.zeros([CHANNELS], tl.float32)
+    merged = tl.zeros([HEAD_DIM], tl.float32)
     for block in range(0, count, MERGED_SPLITS):
         index = block + tl.arange(0, MERGED_SPLITS)
         slot = (first + request + index).to(tl.int64) * rows + row

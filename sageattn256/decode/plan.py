@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .config import Config, resident_programs
+from .config import CONFIG, resident_programs
 
 # The static schedule aims at this many waves of programs, so that long and short splits even out,
 # but at no fewer than this many tokens a split when the page table is full.
@@ -29,18 +29,18 @@ class DecodePlan:
     request_cost: int
 
 
-def empty_plan(batch: int, kv_heads: int, device: torch.device, config: Config) -> DecodePlan:
-    shares = max(resident_programs(device, config) // kv_heads, 1)
+def empty_plan(batch: int, kv_heads: int, device: torch.device) -> DecodePlan:
+    shares = max(resident_programs(device) // kv_heads, 1)
     return DecodePlan(
         torch.empty(shares, 3, dtype=torch.int32, device=device),
         torch.empty(batch, 3, dtype=torch.int32, device=device),
         kv_heads,
-        config.tile,
-        config.request_cost,
+        CONFIG.tile,
+        CONFIG.request_cost,
     )
 
 
-def static_splits(pairs: int, capacity: int, device: torch.device, config: Config) -> int:
+def static_splits(pairs: int, capacity: int, device: torch.device) -> int:
     """Splits of each (request, KV head) pair: from shapes alone, so a CUDA graph can keep it."""
-    wanted = math.ceil(STATIC_WAVES * resident_programs(device, config) / pairs)
+    wanted = math.ceil(STATIC_WAVES * resident_programs(device) / pairs)
     return max(min(wanted, capacity // STATIC_MIN_TOKENS), 1)

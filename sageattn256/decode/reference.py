@@ -69,7 +69,7 @@ def attend(
     page_count, page_size, kv_heads, _ = k_cache.shape
     capacity, lengths = page_table.shape[1] * page_size, kv_lengths.tolist()
     if plan is None:
-        splits = static_splits(len(lengths) * kv_heads, capacity, q.device, CONFIG)
+        splits = static_splits(len(lengths) * kv_heads, capacity, q.device)
         all_cuts = [static_cuts(length, splits) for length in lengths]
     else:
         all_cuts = dynamic_cuts(plan)

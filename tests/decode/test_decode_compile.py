@@ -18,6 +18,7 @@ pytest.importorskip("triton")
 def compile_a_call(capability, shared_bytes, q_len):
     """(PTX, stack bytes, shared bytes) of each kernel that a call launches. Patches Triton."""
     os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["TRITON_DEFAULT_FP_FUSION"] = "0"
     import triton
     from triton_compiler import resources
 
@@ -37,6 +38,7 @@ def compile_a_call(capability, shared_bytes, q_len):
     def compile_only(function, grid):
         def run(*args, **kwargs):
             kernel = function.run(*args, grid=grid, warmup=True, **kwargs)
+            assert kernel.metadata.enable_fp_fusion
             _, stack = resources(kernel)
             results.append((kernel.asm["ptx"], stack, kernel.metadata.shared))
 
