@@ -109,7 +109,8 @@ def quantizing(early_heads, prepass_sms):
     forced = mock.patch.object(
         plan, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
     )
-    with forced, mock.patch.object(operator, "_prepared", {}):
+    unchecked = mock.patch.dict("os.environ", SAGEATTN256_SELF_CHECK="0")  # its calls are smaller
+    with forced, unchecked, mock.patch.object(operator, "_prepared", {}):
         yield
 
 

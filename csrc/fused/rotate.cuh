@@ -47,14 +47,15 @@ DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u3
         a[i] = ptx::copy(words[i / 2]);
       }
     }
+    const ptx::Operand16<typename RotatedAs<T>::Type> halves[2] = {{a}, {a + 4}};
     UNROLL
     for (int j = 0; j < 4; ++j) {
       u32 b[4];
       UNROLL
       for (int w = 0; w < 4; ++w)
         b[w] = scaled[w] ^ own_signs ^ (0b0110 >> (w & j) & 1 ? 0x80008000 : 0);
-      ptx::mma_16_bit<typename RotatedAs<T>::Type>(x + 4 * j, a, b);
-      ptx::mma_16_bit<typename RotatedAs<T>::Type>(x + 4 * j, a + 4, b + 2);
+      halves[0].multiply(x + 4 * j, b);
+      halves[1].multiply(x + 4 * j, b + 2);
     }
   }
 }

@@ -4,7 +4,7 @@ import copy
 import importlib
 import importlib.util
 import logging
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -12,6 +12,7 @@ from .. import architectures, cures, recipe
 from ..errors import SetupError, UnsupportedError
 from ..problem import BackwardLaunch, Launch, Problem
 from ..recipe import Precision
+from . import selfcheck
 
 
 def _has_triton() -> bool:
@@ -39,9 +40,11 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
     if name == "triton" and device.type == "cpu" and _triton_interprets():
         return None
     capability = _capability(device)
-    if capability is None or capability < architectures.OLDEST:
+    oldest = architectures.OLDEST_FOR_TRITON if name == "triton" else architectures.OLDEST
+    if capability is None or capability < oldest:
+        family = "Ampere" if name == "triton" else "Turing"
         found = f"{device}" if capability is None else f"compute capability {capability}"
-        message = f"backend {name!r} needs an NVIDIA GPU from Ampere on, got {found}"
+        message = f"backend {name!r} needs an NVIDIA GPU from {family} on, got {found}"
         return UnsupportedError(message, "unsupported device")
     if name == "triton":
         return (
@@ -134,7 +137,13 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
             "sparse attention in Triton",
         )
     if name in ("triton", "reference"):
-        return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
+        module = importlib.import_module(f".{name}", __name__)
+        plan = partial(module.prepare, precision=precision)
+        if name == "triton":
+            title = f"triton d{recipe.padded_head_dim(problem.head_dim)} {precision}"
+            compiler = f"Triton {module.triton.__version__}"
+            selfcheck.require(selfcheck.Subject(title, compiler, precision, plan), problem)
+        return plan(problem)
     from . import cuda
 
     return cuda.prepare(name, problem, precision)

@@ -13,12 +13,12 @@ GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 CUDA_KERNELS = {
     "sm80": ["mma"],
     "sm86": ["mma"],
-    "sm87": [],
+    "sm87": ["mma"],
     "sm89": ["mma"],
     "sm90": ["hopper", "mma"],
     "sm100": [],
     "sm120": ["mma"],
-    "sm121": [],
+    "sm121": ["mma"],
 }
 NO_NVRTC = "NVRTC does not load; run the cure"
 
@@ -80,11 +80,20 @@ def test_a_backend_asked_for_is_given_or_refused_but_never_replaced(machine, gpu
 @with_and_without_nvrtc
 @with_and_without_triton
 @pytest.mark.parametrize("backend", [None, "hopper", "mma", "triton"])
-def test_turing_is_unsupported_whatever_is_installed(machine, nvrtc, triton, backend):
-    machine("sm75", nvrtc, triton)
+def test_volta_is_unsupported_whatever_is_installed(machine, nvrtc, triton, backend):
+    machine("sm70", nvrtc, triton)
     assert backends.available(GPU) == ["reference"]
-    with pytest.raises(UnsupportedError, match=r"from Ampere on, got .*\(7, 5\)"):
+    with pytest.raises(UnsupportedError, match=r"from (Turing|Ampere) on, got .*\(7, 0\)"):
         backends.select(GPU, backend)
+
+
+def test_turing_gets_the_mma_kernel_and_never_triton(machine):
+    machine("sm75")
+    assert backends.available(GPU) == ["mma", "reference"]
+    machine("sm75", nvrtc=False)
+    forget()
+    with pytest.raises(SetupError, match=NO_NVRTC):
+        backends.select(GPU)
 
 
 def test_an_amd_gpu_is_not_taken_for_the_nvidia_one_with_its_number(machine, monkeypatch):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from ...architectures import Architecture
+from ...architectures import TURING, Architecture
 from ...recipe import Precision
 
 
@@ -16,9 +16,12 @@ class Configuration:
     stages: int  # key tiles in shared memory
     q_in_registers: bool = False  # mma.sync only; else Q is read from shared memory for each tile
     ping_pong: bool = False  # mma.sync only: half the warps run half a tile behind the others
+    magic_rounding: bool = False  # P is rounded by float arithmetic, and not converted
+    turing: bool = False  # only the instructions that Turing has
 
     def __str__(self) -> str:
         flags = "r" * self.q_in_registers + "p" * self.ping_pong
+        flags += "m" * self.magic_rounding + "t" * self.turing
         return f"{self.cta_q}x{self.cta_k}w{self.warp_q}s{self.stages}{flags}"
 
 
@@ -56,7 +59,12 @@ def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
 
 
 def _for_dense_call(card: Architecture, kernel: Kernel) -> Configuration:
-    return _hopper(kernel) if kernel.backend == "hopper" else _mma(card, kernel)
+    if kernel.backend == "hopper":
+        return _hopper(kernel)
+    chosen = _turing(kernel) if card == TURING else _mma(card, kernel)
+    # These convert a float to an integer on the unit that also takes the exponentials.
+    slow_conversion = card.target in ("sm_75", "sm_80")
+    return replace(chosen, magic_rounding=slow_conversion and kernel.precision.pv == "int8")
 
 
 def _hopper(kernel: Kernel) -> Configuration:
@@ -73,9 +81,55 @@ def _mma(card: Architecture, kernel: Kernel) -> Configuration:
     if kernel.head_dim == 128:
         if kernel.precision.accum == "fp16+fp32":
             return Configuration(128, 64, 16, 2) if kernel.causal else Configuration(128, 32, 32, 2)
-        return Configuration(128, 64, 16 if card.target == "sm_120" else 32, 2)
+        return Configuration(128, 64, 32, 2)
     # 16-bit V leaves Q no shared memory.
     chosen = Configuration(128, 64, 16, 2, q_in_registers=kernel.precision.pv == "fp16")
     if card.target == "sm_90a":  # two such blocks fit an SM, and a mask needs Q's registers
         return replace(chosen, cta_q=64, q_in_registers=chosen.q_in_registers or not kernel.masked)
     return replace(chosen, ping_pong=True)  # one block fills an SM
+
+
+def _turing(kernel: Kernel) -> Configuration:
+    """Its copies are synchronous, so a second block an SM must hide them, or ping-pong."""
+    if kernel.head_dim == 256:
+        return Configuration(128, 32, 16, 2, q_in_registers=True, ping_pong=True, turing=True)
+    cta_k = 64 if kernel.head_dim == 64 else 32
+    return Configuration(128, cta_k, 32, 2, q_in_registers=True, turing=True)
+
+
+# What `calibrate` tries. They trade warps an SM against loads of K and V a product.
+_CANDIDATES = {
+    64: (
+        Configuration(128, 32, 32, 2, q_in_registers=True),
+        Configuration(128, 64, 32, 3, q_in_registers=True),
+        Configuration(256, 64, 32, 2, q_in_registers=True, ping_pong=True),
+        Configuration(64, 64, 16, 2, q_in_registers=True),
+        Configuration(128, 128, 16, 2, q_in_registers=True, ping_pong=True),
+    ),
+    128: (
+        Configuration(128, 32, 32, 2, q_in_registers=True),
+        Configuration(256, 32, 32, 2, ping_pong=True),
+        Configuration(256, 64, 32, 2, ping_pong=True),
+        Configuration(64, 64, 16, 2, q_in_registers=True),
+        Configuration(128, 64, 16, 2, q_in_registers=True, ping_pong=True),
+        Configuration(128, 128, 16, 2, q_in_registers=True, ping_pong=True),
+    ),
+    256: (
+        Configuration(128, 64, 16, 2),
+        Configuration(128, 64, 16, 2, ping_pong=True),
+        Configuration(128, 64, 16, 2, q_in_registers=True, ping_pong=True),
+        Configuration(64, 64, 16, 2, q_in_registers=True),
+        Configuration(64, 32, 16, 2, q_in_registers=True),
+        Configuration(128, 32, 16, 3, q_in_registers=True),
+    ),
+}
+
+
+def candidates(card: Architecture, head_dim: int) -> list[Configuration]:
+    """For the default precision on mma.sync, the card's own first. Some may not fit it."""
+    own = choose(card, Kernel("mma", head_dim, Precision()))
+    others = (
+        replace(other, magic_rounding=own.magic_rounding, turing=own.turing)
+        for other in _CANDIDATES[head_dim]
+    )
+    return list(dict.fromkeys([own, replace(own, magic_rounding=not own.magic_rounding), *others]))

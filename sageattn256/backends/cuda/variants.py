@@ -153,6 +153,8 @@ class Variant:
             "QK_FORMAT": precision.qk,
             "PV_FORMAT": precision.pv,
             "ACCUMULATION": precision.accum.replace("+", "_"),
+            "AS_TURING": int(self.config.turing),
+            "MAGIC_ROUNDING": int(self.config.magic_rounding),
             "QK_LIMIT": recipe.QK_LIMIT[precision.qk],
             "P_LIMIT": recipe.P_LIMIT[precision.pv],
             "P_LIMIT_LOG2": math.log2(recipe.P_LIMIT[precision.pv]),
@@ -228,7 +230,8 @@ def variants(target: str) -> list[Variant]:
     """Every kernel, width and precision of an architecture, and each kind of input once a width."""
     if target not in architectures.TARGETS:
         raise ValueError(f"arch must be one of {architectures.TARGETS}, got {target!r}")
-    ((capability, gpu),) = (row for row in ARCHITECTURES.items() if row[1].target == target)
+    gpu = architectures.BY_TARGET[target]
+    capability = next(key for key, row in ARCHITECTURES.items() if row == gpu)
     kinds: list[tuple[Precision, dict[str, Any]]] = [
         *((precision, {}) for precision in architectures.precisions(capability)),
         *((Precision(), inputs) for inputs in _OTHER_INPUTS),
@@ -240,5 +243,5 @@ def variants(target: str) -> list[Variant]:
         blocks = (128, 128) if inputs.get("sparsity") == "blocks" else (0, 0)
         kernel = Kernel(backend, head_dim, precision, causal, "mask_dtype" in inputs, blocks)
         config = choose(gpu, kernel)
-        found.append(Variant(target, backend, head_dim, precision, config, **inputs))
+        found.append(Variant(gpu.target, backend, head_dim, precision, config, **inputs))
     return list(dict.fromkeys(found))

@@ -18,8 +18,18 @@ from sageattn256.bench.shapes import GRID, MODELS, WIDE
 from sageattn256.recipe import PRECISIONS, Precision
 from sageattn256.sparse_arguments import Sparse
 
-SMS = {"sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90a": 132, "sm_120": 170}
-KERNELS = [(row, backend) for row in ARCHITECTURES.values() for backend in row.backends]
+SMS = {
+    "sm_75": 40,
+    "sm_80": 108,
+    "sm_86": 82,
+    "sm_87": 16,
+    "sm_89": 128,
+    "sm_90a": 132,
+    "sm_120": 170,
+}
+KERNELS = [
+    (row, backend) for row in dict.fromkeys(ARCHITECTURES.values()) for backend in row.backends
+]
 every_kernel = pytest.mark.parametrize(
     "kernel", KERNELS, ids=[f"{row.target}-{backend}" for row, backend in KERNELS]
 )
