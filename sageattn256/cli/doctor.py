@@ -1,11 +1,11 @@
-"""`doctor`: what is installed, whether every backend is right, and how fast it is."""
+"""`doctor`: what is installed, whether every backend is right and how fast, and what is in force."""
 
 import argparse
 from collections.abc import Iterable
 
 import torch
 
-from . import installation, selftest
+from . import in_force, installation, selftest
 from .installation import Finding
 from .options import add_device_argument
 
@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
     device: torch.device = args.device
     problems = _show("Installation", installation.findings(device))
     problems += _show("Self-test against float64", selftest.findings(device, args.all_precisions))
+    problems += _show("In force", in_force.findings(device))
     print(f"Problems found: {problems}" if problems else "No problems found.")
     return 1 if problems else 0
 

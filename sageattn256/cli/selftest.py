@@ -1,6 +1,5 @@
 """The doctor's test of each backend: error against float64, and speed against torch."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,6 +7,7 @@ import torch
 
 from .. import backends
 from ..accuracy import exact_attention, relative_error
+from ..backends.selfcheck import expected_error
 from ..bench.contenders import ours, torch_default
 from ..bench.masks import key_padding, two_segments
 from ..bench.shapes import Shape
@@ -17,10 +17,6 @@ from ..errors import SetupError, UnsupportedError
 from ..recipe import BACKENDS, Precision
 from .installation import Finding
 
-# The error that rounding to each format explains on Gaussian data, with a margin. The two
-# products' errors are independent, so their squares add. A broken kernel is far beyond them.
-QK_ERROR = {"int8": 0.015, "fp8": 0.05}
-PV_ERROR = {"int8": 0.015, "fp8": 0.045, "fp16": 0.01}
 LARGE = Shape(1, 16, 4096, 256)
 SMALL = Shape(1, 2, 512, 256)
 
@@ -52,7 +48,7 @@ def _cases(device: torch.device) -> Iterator[Capture]:
 def _test(backend: str, precision: Precision, device: torch.device) -> Finding:
     subject = f"{backend} {precision}"
     cure = "This is a bug: please report it with this output. Until then, pass another backend=."
-    limit = math.hypot(QK_ERROR[precision.qk], PV_ERROR[precision.pv])
+    limit = expected_error(precision)
     contender = ours(backend=backend, **precision.options())
     try:
         errors = {case.layer: _error(contender(case)(), case) for case in _cases(device)}

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ...architectures import ARCHITECTURES, BY_TARGET
+from ...architectures import ARCHITECTURES, BY_TARGET, TURING
 from ...errors import UnsupportedError
 from ...problem import Launch, Problem
 from ...recipe import Precision
@@ -27,7 +27,7 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
     """A name such as "mma:sm_89" compiles that card's configuration for the GPU that is here."""
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(problem.device)]
     backend, _, card = name.partition(":")
-    if gpu.target == "sm_75" and card not in ("", gpu.target):
+    if gpu == TURING and card not in ("", gpu.target):
         raise UnsupportedError(f"a Turing GPU cannot run {name!r}", "unsupported device")
     variant = variant_for(problem, backend, precision, gpu, BY_TARGET.get(card))
     if card or not calibration.applies_to(backend, problem, precision):

@@ -4,6 +4,7 @@ They hold for one model of GPU and one state of our sources. A damaged entry cou
 """
 
 import json
+import tempfile
 from dataclasses import asdict
 from functools import cache
 
@@ -27,7 +28,7 @@ def applies_to(backend: str, problem: Problem, precision: Precision) -> bool:
 @cache
 def stored(device: torch.device) -> Calibration:
     """Read once a process, so that a running program's results never change."""
-    content = disk.read(_key(device)) if device.type == "cuda" else None
+    content = disk.read(_key(device)) if _is_gpu(device) else None
     return {width: Configuration(**fields) for width, fields in json.loads(content or "[]")}
 
 
@@ -37,10 +38,27 @@ def store(device: torch.device, calibration: Calibration) -> None:
     disk.write(_key(device), json.dumps(entries).encode())
     stored.cache_clear()
     if stored(device) != calibration:
-        raise OSError(
-            f"cannot store the calibration in {disk.directory()};"
-            " set the environment variable SAGEATTN256_CACHE to a folder that you can write"
-        )
+        raise _cannot_store()
+
+
+def check_writable() -> None:
+    """Raise OSError now where `store` would after a long wait."""
+    try:
+        disk.directory().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=disk.directory()).close()
+    except OSError:
+        raise _cannot_store() from None
+
+
+def _cannot_store() -> OSError:
+    return OSError(
+        f"cannot store a calibration in {disk.directory()};"
+        " set the environment variable SAGEATTN256_CACHE to a folder that you can write"
+    )
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def _key(device: torch.device) -> str:

@@ -1,0 +1,182 @@
+"""`calibrate`: times the mma.sync configurations that fit this GPU, and keeps the fastest."""
+
+import argparse
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from tqdm import tqdm
+
+from .. import __version__, arguments, backends, recipe
+from ..architectures import ARCHITECTURES
+from ..backends import cuda, fingerprint, selfcheck
+from ..backends.cuda import calibration
+from ..backends.cuda.configuration import Configuration, candidates
+from ..backends.cuda.variants import Variant, variant_for
+from ..bench.compare import SHORT_RUNS, sampled_error
+from ..bench.contenders import TORCH, torch_default
+from ..bench.reports import number
+from ..bench.shapes import AURAFLOW, Shape
+from ..bench.timing import surviving
+from ..capture import Capture
+from ..errors import SelfCheckError, UnsupportedError
+from ..problem import Problem, Tensors
+from ..recipe import Precision
+from ..runtime import nvrtc
+from ..table import render
+from ..timing import Call
+from .compile import _build_all as build_all
+from .options import CommandError, add_device_argument
+
+SHAPES = {
+    64: Shape(2, 24, 4429, 64, name="SD 3"),
+    128: Shape(1, 24, 4608, 128, name="Flux"),
+    256: AURAFLOW,
+}
+MARGIN = 1.02  # a smaller gain may be noise, and is not worth a change of results
+_STATIC_SHARED_BYTES = 256  # at most, beside a kernel's dynamic ones
+
+
+@dataclass
+class Trial:
+    config: Configuration
+    spilled_bytes: int = 0
+    error: float | None = None
+    ms: float | None = None
+    failure: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_argument(parser)
+    parser.add_argument(
+        "--head-dim",
+        action="extend",
+        nargs="+",
+        type=int,
+        choices=recipe.HEAD_DIMS,
+        help="only these widths; a model's is padded to the next (default: all)",
+    )
+    parser.add_argument(
+        "--reset", action="store_true", help="go back to the built-in configurations"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    device: torch.device = args.device
+    widths = sorted(set(args.head_dim or recipe.HEAD_DIMS))
+    try:
+        backends.select(device, "mma")
+    except UnsupportedError as error:
+        raise CommandError(f"there is nothing to calibrate: {error}") from None
+    if args.reset:
+        for width in widths:
+            _keep(device, width, None)
+        print(f"Built-in configurations are in force at head_dim {', '.join(map(str, widths))}.")
+        return 0
+
+    calibration.check_writable()
+    major, minor = nvrtc.version()
+    print(
+        f"{fingerprint.gpu(device)}, sageattn256 {__version__}, torch {torch.__version__},"
+        f" NVRTC {major}.{minor}",
+        flush=True,
+    )
+    failed = False
+    for width in widths:
+        case = SHAPES[width].inputs(device)
+        try:
+            trials, torch_ms = _try_all(case)
+        except torch.OutOfMemoryError:
+            raise CommandError("the GPU ran out of memory; close what else is using it") from None
+        best = fastest(trials)
+        _keep(device, width, None if best is None else best.config)
+        print(f"\n{report(case.layer, trials, torch_ms, best)}", flush=True)
+        failed |= any(trial.failure for trial in trials)
+
+    print("\nPrograms started from now on use what was kept, in calls without a mask.")
+    if (default := backends.select(device)[0]) != "mma":
+        print(f"On this GPU that takes backend='mma', since the default is {default!r}.")
+    if failed:
+        print("A configuration failed. That is a bug: please report it with this output.")
+    return int(failed)
+
+
+def fastest(trials: list[Trial]) -> Trial | None:
+    """Of those that passed. The first is the built-in one, which others must beat clearly."""
+
+    def cost(trial: Trial) -> float:
+        return (trial.ms or 0) * (1 if trial is trials[0] else MARGIN)
+
+    return min((trial for trial in trials if trial.failure is None), key=cost, default=None)
+
+
+def report(title: str, trials: list[Trial], torch_ms: float | None, best: Trial | None) -> str:
+    def line(trial: Trial) -> list[object]:
+        notes = {"built-in": trial is trials[0], "kept": trial is best}
+        speed = (number(ms and trial.ms and ms / trial.ms, ".2f", "x") for ms in baselines)
+        measures = [number(trial.ms, ".3f"), *speed, number(trial.error, ".2%")]
+        note = ", ".join(filter(notes.get, notes))
+        return [trial.config, *measures, trial.spilled_bytes, f"{note} {trial.failure or ''}"]
+
+    baselines = trials[0].ms, torch_ms
+    headers = [title, "ms", "over built-in", "over torch", "error", "spilled bytes", "note"]
+    return render(headers, map(line, trials))
+
+
+def _keep(device: torch.device, width: int, config: Configuration | None) -> None:
+    others = {key: kept for key, kept in calibration.stored(device).items() if key != width}
+    calibration.store(device, others if config is None else others | {width: config})
+
+
+def _try_all(case: Capture) -> tuple[list[Trial], float | None]:
+    """A trial of each configuration that fits, and torch's time."""
+    problem = arguments.describe(case.q, case.k, case.v, None, "HND", False, None, None, True)
+    assert problem is not None
+    variants = _that_fit(problem)
+    out = torch.empty_like(case.q)
+    trials: list[Trial] = []
+    calls: dict[str, Call] = {TORCH: torch_default(case)}
+    built = zip(variants, build_all(variants, os.cpu_count() or 1), strict=True)
+    title = f"Compiling and checking head_dim {problem.head_dim}"
+    for variant, outcome in tqdm(built, title, len(variants), leave=False):
+        trial = Trial(variant.config, outcome.spilled_bytes)
+        trials.append(trial)
+        if outcome.too_new is not None:
+            raise CommandError(outcome.too_new)
+        if outcome.error is not None:
+            trial.failure = f"FAILED: does not compile: {outcome.error[-200:]}"
+        elif call := _checked(trial, variant, problem, case, out):
+            calls[str(trial.config)] = call
+
+    times, failures = surviving(calls, problem.device, *SHORT_RUNS)
+    for trial in trials:
+        trial.ms = times.get(str(trial.config))
+        if failure := failures.get(str(trial.config)):
+            trial.failure = f"FAILED: {failure}"
+    return trials, times.get(TORCH)
+
+
+def _that_fit(problem: Problem) -> list[Variant]:
+    gpu = ARCHITECTURES[torch.cuda.get_device_capability(problem.device)]
+    own = variant_for(problem, "mma", Precision(), gpu)
+    every = (replace(own, config=config) for config in candidates(gpu, own.head_dim))
+    return [v for v in every if v.shared_bytes + _STATIC_SHARED_BYTES <= gpu.shared_memory]
+
+
+def _checked(
+    trial: Trial, variant: Variant, problem: Problem, case: Capture, out: torch.Tensor
+) -> Call | None:
+    """The call to time, if it passes the self-check and is right at this size too."""
+    try:
+        call = partial(cuda.checked_plan(problem, variant), Tensors(case.q, case.k, case.v, out))
+    except SelfCheckError as error:
+        trial.failure = f"FAILED: {error}"
+        return None
+    out.fill_(torch.nan)
+    call()
+    trial.error = sampled_error(out, case)
+    if trial.error is None or trial.error > selfcheck.expected_error(variant.precision):
+        trial.failure = "FAILED: wrong result"
+        return None
+    return call

@@ -1,0 +1,146 @@
+"""`calibrate`, and what `doctor` says of it. The CPU passes for an RTX 4090, with scripted times."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support import coin, qkv
+
+from sageattn256 import SelfCheckError, arguments, backends, operator, sageattn
+from sageattn256.architectures import ARCHITECTURES
+from sageattn256.backends import cuda, fingerprint, reference, selfcheck
+from sageattn256.backends.cuda import calibration
+from sageattn256.backends.cuda.configuration import candidates
+from sageattn256.bench.shapes import Shape
+from sageattn256.cli import calibrate, in_force, main
+from sageattn256.cli.compile import Outcome
+from sageattn256.recipe import Precision
+
+CPU = torch.device("cpu")
+CALIBRATE = "calibrate --device cpu --head-dim 64"
+OWN, SECOND, THIRD, FOURTH, *_ = candidates(ARCHITECTURES[8, 9], 64)
+
+
+@pytest.fixture(autouse=True)
+def empty_store(monkeypatch, tmp_path):
+    monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setitem(main.COMMANDS, "calibrate", "")
+    calibration.stored.cache_clear()
+    yield
+    calibration.stored.cache_clear()
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """`ms` has the times that differ from 1. `refused` fail the self-check, `wrong` only later."""
+    card = SimpleNamespace(ms={}, refused=(), wrong=(), capability=(8, 9), timed=[])
+
+    def checked_plan(problem, variant):
+        if variant.config in card.refused:
+            raise SelfCheckError("it failed its self-check")
+        sound = reference.prepare(problem, variant.precision)
+        return (lambda tensors: None) if variant.config in card.wrong else sound
+
+    def surviving(calls, *_):
+        card.timed = list(calls)
+        ms = {str(config): time for config, time in card.ms.items()}
+        return {name: ms.get(name, 1.0) for name in calls}, {}
+
+    monkeypatch.setattr(backends, "select", lambda *_: ("mma", Precision()))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card.capability)
+    monkeypatch.setattr(fingerprint, "gpu", lambda _: "RTX 4090")
+    monkeypatch.setattr(calibration, "_is_gpu", lambda _: True)
+    monkeypatch.setattr(cuda, "checked_plan", checked_plan)
+    monkeypatch.setattr(calibrate, "surviving", surviving)
+    monkeypatch.setattr(calibrate, "build_all", lambda variants, _: [Outcome()] * len(variants))
+    monkeypatch.setattr(calibrate, "SHAPES", {d: Shape(1, 1, 70, d) for d in calibrate.SHAPES})
+    return card
+
+
+def in_use(name="mma", mask=None, precision=Precision()):  # noqa: B008
+    calibration.stored.cache_clear()
+    problem = arguments.describe(*qkv(), mask, "HND", False, None, None, True)
+    return cuda.variant_in_force(name, problem, precision).config
+
+
+def test_the_fastest_is_kept_for_the_calls_that_were_timed(command, card):
+    card.ms = {SECOND: 0.9, THIRD: 0.8}
+    status, out, err = command(CALIBRATE)
+    (kept,) = (line for line in out.splitlines() if line.startswith("|") and "kept" in line)
+    assert status == 0 and "RTX 4090" in out and "head_dim 64" in err
+    assert f"| {THIRD} " in kept and "1.25x" in kept
+    assert in_use() == THIRD
+    assert in_use("mma:sm_89") == in_use(mask=coin(333)) == OWN
+    assert in_use(precision=Precision(pv="fp16")) != THIRD
+
+
+def test_a_gain_within_the_noise_changes_nothing(command, card):
+    card.ms = {SECOND: 0.99}
+    assert command(CALIBRATE)[0] == 0 and in_use() == OWN
+
+
+def test_a_wrong_configuration_is_never_kept_however_fast(command, card):
+    card.ms, card.refused, card.wrong = {SECOND: 0.1, THIRD: 0.1, FOURTH: 0.9}, [SECOND], [THIRD]
+    status, out, _ = command(CALIBRATE)
+    assert status == 1 and "failed its self-check" in out and "wrong result" in out
+    assert in_use() == FOURTH
+
+
+def test_only_what_fits_the_shared_memory_is_tried(command, card):
+    card.capability = (7, 5)
+    assert command("calibrate --device cpu --head-dim 256")[0] == 0
+    assert 2 < len(card.timed) and not [name for name in card.timed if "x64" in name]
+    assert all(name.endswith("t") for name in card.timed[1:])
+
+
+def test_one_width_is_calibrated_or_reset_without_the_others(command, card):
+    card.ms = {THIRD: 0.5}
+    command(CALIBRATE), command("calibrate --device cpu --head-dim 128")
+    assert in_use() == THIRD and list(calibration.stored(CPU)) == [64, 128]
+    assert command(f"{CALIBRATE} --reset")[0] == 0
+    assert in_use() == OWN and list(calibration.stored(CPU)) == [128]
+
+
+@pytest.mark.parametrize("change", ["gpu", "sources", "damage"])
+def test_a_calibration_is_dropped_when_it_no_longer_holds(card, monkeypatch, tmp_path, change):
+    calibration.store(CPU, {64: THIRD})
+    if change == "damage":
+        (path,) = (tmp_path / "cache").iterdir()
+        path.write_bytes(path.read_bytes().replace(b"64", b"65"))
+    else:
+        monkeypatch.setattr(fingerprint, change, lambda *_: "another")
+    assert in_use() == OWN
+
+
+def test_a_cache_that_cannot_be_written_is_reported_before_any_work(command, card, tmp_path):
+    (tmp_path / "cache").touch()
+    status, _, err = command(CALIBRATE)
+    assert status == 1 and "SAGEATTN256_CACHE" in err and not card.timed
+
+
+def test_a_cpu_has_nothing_to_calibrate(command):
+    status, _, err = command(CALIBRATE)
+    assert status == 1 and "nothing to calibrate" in err
+
+
+def test_the_doctor_shows_what_is_in_force(card, monkeypatch):
+    verdicts = [selfcheck.Verdict("one", None), selfcheck.Verdict("two", "it is wrong")]
+    monkeypatch.setattr(selfcheck, "stored", lambda _: verdicts)
+    assert "calibrate" in {f.subject: f for f in in_force.findings(CPU)}["calibration"].cure
+    calibration.store(CPU, {64: THIRD})
+    found = {finding.subject: finding for finding in in_force.findings(CPU)}
+    assert f"{THIRD} at head_dim 64" in found["configurations"].text
+    assert found["calibration"].text.endswith("head_dim 64") and "routing" in found
+    assert found["self-checks"].text == "1 passed" and found["two"].is_problem
+
+
+@pytest.mark.gpu
+def test_every_candidate_passes_on_this_gpu_and_the_kept_one_serves(command, monkeypatch):
+    monkeypatch.setattr(operator, "_prepared", {})
+    status, out, _ = command("calibrate --head-dim 64")
+    assert status == 0, out
+    q, k, v = (x.cuda() for x in qkv())
+    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    config = cuda.variant_in_force("mma", problem, Precision()).config
+    assert [line for line in out.splitlines() if f"| {config} " in line and "kept" in line]
+    assert sageattn(q, k, v, backend="mma").isfinite().all()
