@@ -54,7 +54,7 @@ def each_card(settings: Settings) -> Iterator[Row]:
     if "mma" not in backends.available(settings.device):
         return
     own = torch.cuda.get_device_capability(settings.device)
-    cards = [ARCHITECTURES[card] for card in CARDS if card in ARCHITECTURES]
+    cards = [ARCHITECTURES[card] for card in CARDS]
     names = [f"mma:{card.target}" for card in cards if own >= (8, 0)]
     contenders = {
         name: ours(backend=name) for name in names if settings.backend in (None, "mma", name)

@@ -1,4 +1,4 @@
-"""`doctor`: what is installed, whether every backend is right and how fast, and what is in force."""
+"""`doctor`: what is installed and in force, whether every backend is right, and how fast it is."""
 
 import argparse
 from collections.abc import Iterable

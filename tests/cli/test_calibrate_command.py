@@ -1,4 +1,4 @@
-"""`calibrate`, and what `doctor` says of it. The CPU passes for an RTX 4090, with scripted times."""
+"""`calibrate`, and what `doctor` says of it. The CPU passes for a GPU, with scripted times."""
 
 from types import SimpleNamespace
 
@@ -89,7 +89,7 @@ def test_a_wrong_configuration_is_never_kept_however_fast(command, card):
 def test_only_what_fits_the_shared_memory_is_tried(command, card):
     card.capability = (7, 5)
     assert command("calibrate --device cpu --head-dim 256")[0] == 0
-    assert 2 < len(card.timed) and not [name for name in card.timed if "x64" in name]
+    assert len(card.timed) > 2 and not [name for name in card.timed if "x64" in name]
     assert all(name.endswith("t") for name in card.timed[1:])
 
 

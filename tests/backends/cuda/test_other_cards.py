@@ -3,12 +3,14 @@
 from itertools import product
 
 import pytest
+import torch
 from support import ORDINARY, WIDTHS, Backend, coin, qkv
 
-from sageattn256 import architectures, arguments, sageattn
-from sageattn256.architectures import ARCHITECTURES
+from sageattn256 import UnsupportedError, architectures, arguments, sageattn
+from sageattn256.architectures import ARCHITECTURES, BY_TARGET, TURING
+from sageattn256.backends.cuda import variant_in_force
 from sageattn256.backends.cuda.configuration import Kernel, choose
-from sageattn256.backends.cuda.variants import variant_for
+from sageattn256.backends.cuda.variants import variant_for, variants
 from sageattn256.recipe import Precision
 
 LIMITS = {"int8": ORDINARY, "fp8": 0.043, "fp16": ORDINARY}  # by the format of PV
@@ -38,7 +40,47 @@ def test_each_cards_configuration_matches_float64(card, head_dim, precision, cau
         backend.check(q, k, v, attn_mask=coin(300, 333))
 
 
-@pytest.mark.parametrize("card", ARCHITECTURES.values(), ids=lambda card: card.target)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_turing_takes_values_far_outside_float16s_range(dtype, size):
+    q, k, v = qkv(dtype=torch.float32)
+    q[:, :, ::3] *= 1e-9  # each token has a range of its own
+    Backend("mma:sm_75").check(*(x.to(dtype) for x in (q * size, k / size, v * size)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_turing_saturates_its_output_and_passes_nan_on(dtype):
+    backend, largest = Backend("mma:sm_75"), torch.finfo(dtype).max
+    q, k, v = qkv(dtype=dtype)
+    q[0, 0, 1, 5], q[0, 0, 2, 9], v[..., 0] = torch.nan, torch.inf, largest
+    v[..., 1::2, 1], v[..., ::2, 1] = -largest, -largest / 1.01
+    out = backend.attend(q, k, v)
+    assert out.isnan().any(-1).nonzero().tolist() == [[0, 0, 1], [0, 0, 2]]
+    assert not out.isinf().any() and out[0, 1, :, 0].min() >= 0.99 * largest
+
+
+@pytest.mark.parametrize("head_dim", WIDTHS)
+def test_two_turing_blocks_share_an_sm_where_they_can(head_dim):
+    problem = arguments.describe(*qkv(head_dim=head_dim), None, "HND", False, None, None, True)
+    variant = variant_for(problem, "mma", Precision(), TURING)
+    assert TURING.shared_memory // (variant.shared_bytes + 256) >= (1 if head_dim == 256 else 2)
+
+
+def test_turing_refuses_a_later_cards_configuration(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    problem = arguments.describe(*qkv(), None, "HND", False, None, None, True)
+    assert variant_in_force("mma", problem, Precision()).config.turing
+    with pytest.raises(UnsupportedError, match="'mma:sm_89'"):
+        variant_in_force("mma:sm_89", problem, Precision())
+
+
+def test_sm121_has_the_cubins_of_sm120():
+    assert variants("sm_121") == variants("sm_120")
+
+
+@pytest.mark.parametrize("card", BY_TARGET.values(), ids=BY_TARGET)
 @pytest.mark.parametrize("head_dim", WIDTHS)
 def test_a_borrowed_configuration_differs_from_the_cards_own_kernel_in_its_target_alone(
     card, head_dim
