@@ -71,7 +71,17 @@ def available(device: torch.device) -> list[str]:
 
 
 def precisions(name: str, device: torch.device) -> list[Precision]:
-    """The precisions that a backend has on a device."""
+    """The precisions that a backend has on a device, and that the compiler here can build."""
+    offered = _precisions_of_hardware(name, device)
+    if not name.startswith("mma") or _capability(device) is None:
+        return offered
+    from ..runtime import nvrtc
+    from .cuda.variants import oldest_nvrtc
+
+    return [p for p in offered if oldest_nvrtc("mma", p) <= nvrtc.version()]
+
+
+def _precisions_of_hardware(name: str, device: torch.device) -> list[Precision]:
     capability = _capability(device)
     if name == "reference" or capability is None:
         return list(recipe.PRECISIONS)
@@ -117,7 +127,7 @@ def select(
         raise ValueError(f"'mma:' must be followed by one of {architectures.TARGETS}, got {name!r}")
     if problem := _obstacle(kernels, device):
         raise copy.copy(problem)
-    offered = precisions(name, device)
+    offered = _precisions_of_hardware(name, device)  # an old compiler gives its own error
     has_fp8 = any(precision.pv == "fp8" for precision in offered)
     precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, has_fp8)
     if precision not in offered:

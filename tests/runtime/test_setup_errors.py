@@ -5,8 +5,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from sageattn256 import SetupError, cures
+from sageattn256 import SetupError, backends, cures
 from sageattn256.runtime import driver, libnvrtc, nvrtc
 
 
@@ -129,3 +130,13 @@ def test_importing_the_package_touches_neither_cuda_nor_triton_nor_diffusers(req
     imported = set(done.stdout.split())
     assert "sageattn256" in imported, done.stderr
     assert not imported & {"cuda", "triton", "diffusers"}
+
+
+def test_tuning_is_not_offered_what_an_old_nvrtc_cannot_build(install, monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 9))
+    offered = []
+    for compiler in ((12, 6), (12, 8)):
+        install(compiler, cuda=(13, 0))
+        offered.append(set(map(str, backends.precisions("mma", torch.device("cuda", 0)))))
+    lacking = {f"{qk}/fp8/{sums}" for qk in ("int8", "fp8") for sums in ("fp16", "fp16+fp32")}
+    assert offered[0] == offered[1] - lacking and lacking < offered[1]

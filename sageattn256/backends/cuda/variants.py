@@ -170,10 +170,14 @@ class Variant:
         }
 
     def build(self) -> nvrtc.Binary:
-        if self.backend == "mma" and self.precision.pv == "fp8" and self.precision.accum != "fp32":
-            nvrtc.require(nvrtc.FP16_SUMS_OF_FP8, f"{self.precision} on mma.sync")
+        nvrtc.require(oldest_nvrtc(self.backend, self.precision), f"{self.precision} on mma.sync")
         defines = [f"{name}={value}" for name, value in self.defines().items()]
         return nvrtc.build(f"qattn/{self.backend}.cu", self.target, defines)
+
+
+def oldest_nvrtc(backend: str, precision: Precision) -> tuple[int, int]:
+    fp16_sums_of_fp8 = precision.pv == "fp8" and precision.accum != "fp32"
+    return nvrtc.FP16_SUMS_OF_FP8 if backend == "mma" and fp16_sums_of_fp8 else nvrtc.OLDEST
 
 
 def variant_for(
