@@ -1,6 +1,7 @@
 """The mma.sync kernel in each card's own configuration, compiled for the GPU that is here."""
 
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,3 +95,12 @@ def test_a_borrowed_configuration_differs_from_the_cards_own_kernel_in_its_targe
 def test_an_unknown_card_is_refused():
     with pytest.raises(ValueError, match="'mma:sm_61'"):
         sageattn(*qkv(), backend="mma:sm_61")
+
+
+@pytest.mark.parametrize(
+    ("backend", "card"), [(name, card) for card in BY_TARGET.values() for name in card.backends]
+)
+def test_the_docs_give_each_cards_configurations(backend, card):
+    page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text(encoding="utf-8")
+    cells = (f"`{choose(card, Kernel(backend, head_dim, Precision()))}`" for head_dim in WIDTHS)
+    assert f"| {' | '.join(cells)} |" in page
