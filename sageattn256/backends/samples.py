@@ -4,6 +4,7 @@ Whatever selects a kernel is a field of `Kind`, and `Sample` builds its inputs f
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor
 
 from ..accuracy import exact_attention
-from ..problem import Launch, Operand, Problem, Tensors, batches
+from ..problem import Operand, Problem, Tensors, batches
 from ..recipe import padded_head_dim
 
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _BATCH, _HEADS = 2, 2  # over one KV head
 # By tiles of 128 keys: one that a mask leaves whole, one that it hides, one with outliers, and a
-# ragged one with a key that some queries favour so much that their sums are rescaled.
+# ragged one with a key that one query favours so much that its sums are rescaled.
 _WHOLE, _HIDDEN = slice(0, 128), slice(128, 256)
 _OUTLIER_VALUE, _OUTLIER_KEY, _FAVOURED_KEY = 270, 370, 400
+_FAVOURING_QUERY = -3
 
 
 class MaskKind(NamedTuple):
@@ -55,9 +57,13 @@ class Kind:
         flags = problem.causal, problem.packed, blocks, problem.density is not None
         return cls(width, dtypes, aligned, steps, mask, *flags)
 
+    @property
+    def narrow_head_dim(self) -> int:
+        return self.head_dim - (8 if self.aligned else 3)
+
     def samples(self) -> list["Sample"]:
         """One that ends inside a tile every way, and one whose keys are split among blocks."""
-        narrow = self.head_dim - (8 if self.aligned else 3)
+        narrow = self.narrow_head_dim
         if self.density:  # it is exact where every tile is chosen, and where attention is flat
             flat = Sample(self, 429, 429, self.head_dim, density=0.4, q_size=1e-3)
             return [Sample(self, 429, 429, narrow, density=0.999), flat]
@@ -67,6 +73,9 @@ class Kind:
 
 class Sample:
     """Seeded inputs and their float64 result. A GPU only copies them, and runs our kernels."""
+
+    tolerance = 1  # times the limits
+    extremes = True  # outliers, a favoured key and a fully masked row
 
     def __init__(
         self,
@@ -79,12 +88,14 @@ class Sample:
     ) -> None:
         self.kind, self.queries, self.keys, self.head_dim = kind, queries, keys, head_dim
         self.density = density
-        self._random = torch.Generator(_CPU).manual_seed(0)
+        self._random = torch.Generator(CPU).manual_seed(0)
         q, k, v = self._normal(queries, _HEADS), self._normal(keys, 1), self._normal(keys, 1)
-        q[:, -3] = k[:, _FAVOURED_KEY] * 24 / math.sqrt(head_dim)
-        q[..., 0], k[:, _OUTLIER_KEY, :, 0] = 2, -120  # so that its coarse rounding has no weight
-        v[:, _OUTLIER_VALUE] *= 5
-        self.v_mean = (torch.arange(head_dim, device=_CPU) % 32 == 7).double()
+        self.shapes = q.shape, k.shape, v.shape  # as NHD
+        if self.extremes:
+            q[:, _FAVOURING_QUERY] = k[:, _FAVOURED_KEY] * 24 / math.sqrt(head_dim)
+            q[..., 0], k[:, _OUTLIER_KEY, :, 0] = 2, -120  # so its coarse rounding has no weight
+            v[:, _OUTLIER_VALUE] *= 5
+        self.v_mean = (torch.arange(head_dim, device=CPU) % 32 == 7).double()
         inputs = q * q_size, k + 2, v + self.v_mean
         q, k, v = map(self._laid_out, inputs, kind.dtypes, kind.channel_steps)
         # Only rows that lie in no packed sequence may be left unwritten.
@@ -101,7 +112,7 @@ class Sample:
         return f"{self.queries} queries, {self.keys} keys, head_dim {self.head_dim}"
 
     def problem(self, device: torch.device) -> Problem:
-        q, k, v, out = map(_operand, self.tensors[:4])
+        q, k, v, out = map(operand_of, self.tensors[:4])
         mask, block_mask = self.tensors.mask, self.tensors.block_mask
         return Problem(
             device=device,
@@ -109,7 +120,7 @@ class Sample:
             k=k,
             v=v,
             out=out,
-            mask=None if mask is None else _operand(mask),
+            mask=None if mask is None else operand_of(mask),
             batch=_BATCH,
             queries=self.queries,
             keys=self.keys,
@@ -117,32 +128,40 @@ class Sample:
             causal=self.kind.causal,
             scale=self.head_dim**-0.5,
             aligned=self.kind.aligned,
-            block_mask=None if block_mask is None else _operand(block_mask),
+            block_mask=None if block_mask is None else operand_of(block_mask),
             block_size=self.kind.block_size or (0, 0),
             density=self.density,
         )
 
-    def on(self, device: torch.device) -> Tensors:
-        return Tensors(*(None if x is None else _copy(x, device) for x in self.tensors))
+    def problems(self, device: torch.device) -> tuple[Problem, ...]:
+        """What a launch is prepared from."""
+        return (self.problem(device),)
 
-    def row_errors(self, launch: Launch, tensors: Tensors) -> Tensor:
-        """Run on `tensors`, and give each row's error relative to its size without V's mean."""
-        launch(tensors)
-        out, expected = _copy(tensors.out, _CPU).double(), self._expected()
+    def on(self, device: torch.device) -> tuple[Tensors, ...]:
+        """What it is called with."""
+        return (copies(self.tensors, device),)
+
+    def row_errors(self, launch: Callable[..., None], *tensors: Tensors) -> Tensor:
+        """Launch, and give each row's error relative to its size without V's mean."""
+        launch(*tensors)
+        out, expected = copied(tensors[0].out, CPU).double(), self._expected()
         return (out - expected).norm(dim=-1) / (expected - self.v_mean).norm(dim=-1)
 
     def _expected(self) -> Tensor:
         expected = torch.zeros_like(self.tensors.out, dtype=torch.float64)
-        for part in batches(self.problem(_CPU), self.tensors._replace(out=expected)):
-            mask = self._with_blocks(part.mask)
-            part.out.copy_(exact_attention(*part[:3], is_causal=self.kind.causal, attn_mask=mask))
+        for part in batches(self.problem(CPU), self.tensors._replace(out=expected)):
+            part.out.copy_(self._exact(part))
         return expected
+
+    def _exact(self, part: Tensors) -> Tensor:
+        mask = self._with_blocks(part.mask)
+        return exact_attention(*part[:3], is_causal=self.kind.causal, attn_mask=mask)
 
     def _with_blocks(self, mask: Tensor | None) -> Tensor | None:
         if self.tensors.block_mask is None or self.kind.block_size is None:
             return mask
-        rows = torch.arange(self.queries, device=_CPU) // self.kind.block_size[0]
-        columns = torch.arange(self.keys, device=_CPU) // self.kind.block_size[1]
+        rows = torch.arange(self.queries, device=CPU) // self.kind.block_size[0]
+        columns = torch.arange(self.keys, device=CPU) // self.kind.block_size[1]
         kept = self.tensors.block_mask[:, :, rows[:, None], columns]
         if mask is None:
             return kept
@@ -150,7 +169,7 @@ class Sample:
 
     def _normal(self, tokens: int, heads: int) -> Tensor:
         shape = (_BATCH, tokens, heads, self.head_dim)
-        return torch.randn(shape, generator=self._random, dtype=torch.float32, device=_CPU)
+        return torch.randn(shape, generator=self._random, dtype=torch.float32, device=CPU)
 
     def _laid_out(self, x: Tensor, dtype: torch.dtype, step: int) -> Tensor:
         """With NaN in the gaps, so that a stray load shows."""
@@ -162,19 +181,19 @@ class Sample:
         return (x.flatten(0, 1)[None] if self.kind.packed else x).transpose(1, 2)
 
     def _starts(self, longest: int) -> Tensor:
-        return torch.tensor(
-            [0, longest, longest + longest * 2 // 3], dtype=torch.int32, device=_CPU
-        )
+        return torch.tensor([0, longest, longest + longest * 2 // 3], dtype=torch.int32, device=CPU)
 
     def _mask(self) -> Tensor | None:
         if self.kind.mask is None:
             return None
         dtype, by_query, contiguous = self.kind.mask
         shape = (_BATCH, 1, self.queries if by_query else 1, self.keys)
-        draws = torch.rand(shape, generator=self._random, dtype=torch.float32, device=_CPU)
+        draws = torch.rand(shape, generator=self._random, dtype=torch.float32, device=CPU)
         bias = (2 * draws - 1).masked_fill(draws < 0.3, -math.inf)
-        bias[..., _WHOLE], bias[..., _HIDDEN], bias[..., _FAVOURED_KEY] = 0, -math.inf, 0
-        bias[0, 0, 1:2] = -math.inf  # a fully masked row, if there are rows
+        bias[..., _WHOLE], bias[..., _HIDDEN] = 0, -math.inf
+        if self.extremes:
+            bias[..., _FAVOURED_KEY] = 0
+            bias[0, 0, 1:2] = -math.inf  # if the mask has rows
         mask = bias.isfinite() if dtype == torch.bool else bias.to(dtype)
         if not contiguous:
             mask = mask.repeat_interleave(2, -1)[..., ::2]
@@ -185,17 +204,23 @@ class Sample:
             return None
         rows, columns = self.kind.block_size
         shape = (_BATCH, _HEADS, -(-self.queries // rows), -(-self.keys // columns))
-        kept = torch.rand(shape, generator=self._random, dtype=torch.float32, device=_CPU) < 0.6
-        kept[..., 0] = kept[..., (self.queries - 3) // rows, _FAVOURED_KEY // columns] = True
+        kept = torch.rand(shape, generator=self._random, dtype=torch.float32, device=CPU) < 0.6
+        kept[..., 0] = True
+        if self.extremes:
+            kept[..., (self.queries + _FAVOURING_QUERY) // rows, _FAVOURED_KEY // columns] = True
         return kept
 
 
-def _operand(x: Tensor) -> Operand:
+def operand_of(x: Tensor) -> Operand:
     strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
     return Operand(x.dtype, tuple(x.shape), tuple(strides))
 
 
-def _copy(x: Tensor, device: torch.device) -> Tensor:
+def copies(tensors: Tensors, device: torch.device) -> Tensors:
+    return Tensors._make(None if x is None else copied(x, device) for x in tensors)
+
+
+def copied(x: Tensor, device: torch.device) -> Tensor:
     """With its strides and offset."""
     storage = x.new_empty(0).set_(x.untyped_storage()).to(device, copy=True)
     return storage.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -11,11 +11,12 @@ import torch
 
 from .. import cures
 from ..errors import SelfCheckError, SetupError
-from ..problem import Launch, Problem
+from ..problem import Problem
 from ..recipe import Precision
 from ..runtime import cache as disk
 from ..runtime import driver
 from . import fingerprint
+from .gradient_samples import GradientSample
 from .samples import Kind
 
 SWITCH = "SAGEATTN256_SELF_CHECK"
@@ -32,7 +33,8 @@ class Subject(NamedTuple):
     name: str
     compiler: str
     precision: Precision
-    prepare: Callable[[Problem], Launch]  # for any problem of the same `Kind`
+    prepare: Callable[..., Callable[..., None]]  # a launch, for any problem of the same `Kind`
+    backward: bool = False  # `prepare` then takes the gradients' problem too
 
 
 class Verdict(NamedTuple):
@@ -83,11 +85,12 @@ def stored(device: torch.device) -> list[Verdict]:
 
 def find_fault(subject: Subject, kind: Kind, device: torch.device) -> str | None:
     """Run the check itself, and say what is wrong."""
-    limit, row_limit = (x * expected_error(subject.precision) for x in (_SLACK, _ROW_SLACK))
-    for sample in kind.samples():
+    for sample in [GradientSample(kind)] if subject.backward else kind.samples():
+        explained = sample.tolerance * expected_error(subject.precision)
+        limit, row_limit = _SLACK * explained, _ROW_SLACK * explained
         tensors = sample.on(device)
         try:
-            errors = sample.row_errors(subject.prepare(sample.problem(device)), tensors)
+            errors = sample.row_errors(subject.prepare(*sample.problems(device)), *tensors)
         except RuntimeError as error:
             if isinstance(error, SetupError) or "out of memory" in _words(error):
                 raise  # no verdict on the kernel

@@ -9,7 +9,7 @@ from support import Backend, coin, every_kernel, normal, qkv, shifted
 
 from sageattn256 import SelfCheckError, SetupError, arguments, operator, sageattn
 from sageattn256.architectures import ARCHITECTURES
-from sageattn256.backends import fingerprint, reference, selfcheck
+from sageattn256.backends import fingerprint, reference, reference_backward, selfcheck
 from sageattn256.backends.cuda import plan
 from sageattn256.backends.cuda.variants import variant_for
 from sageattn256.backends.samples import Kind, MaskKind
@@ -75,6 +75,30 @@ def test_a_sound_kernel_passes_with_room_to_spare(kind, monkeypatch):
     monkeypatch.setattr(selfcheck, "_ROW_SLACK", selfcheck._ROW_SLACK / 2)
     assert selfcheck.find_fault(Kernel().subject, kind, CPU) is None
     assert Kind.of(kind.samples()[0].problem(CPU)) == kind
+
+
+def backward(damage=lambda gradients: None):
+    def prepare(*problems):
+        def launch(tensors, gradients):
+            reference_backward.prepare(*problems)(tensors, gradients)
+            damage(gradients)
+
+        return launch
+
+    return selfcheck.Subject("a backward kernel", "a compiler", Precision(), prepare, True)
+
+
+@pytest.mark.parametrize("kind", [name for name in KINDS if name != "density"])
+def test_a_sound_backward_pass_passes_with_room_to_spare(kind, monkeypatch):
+    monkeypatch.setattr(selfcheck, "_SLACK", selfcheck._SLACK / 2)
+    monkeypatch.setattr(selfcheck, "_ROW_SLACK", selfcheck._ROW_SLACK / 2)
+    assert selfcheck.find_fault(backward(), KINDS[kind], CPU) is None
+
+
+@pytest.mark.parametrize("which", range(3))
+def test_one_wrong_token_of_any_gradient_is_caught(which):
+    broken = backward(lambda gradients: gradients[which][1, 0, -1].zero_())
+    assert "its error" in selfcheck.find_fault(broken, PLAIN, CPU)
 
 
 def fail(error):
