@@ -26,7 +26,7 @@ from ..recipe import Precision
 from ..runtime import nvrtc
 from ..table import render
 from ..timing import Call
-from .compile import _build_all as build_all
+from .compile import build_all
 from .options import CommandError, add_device_argument
 
 SHAPES = {

@@ -50,7 +50,7 @@ def _gpu(device: torch.device) -> Finding:
     )
     if torch.version.hip or (gpu.major, gpu.minor) < architectures.OLDEST:
         cure = (
-            "The kernels need an NVIDIA GPU from Ampere on. Here every routed call goes to torch."
+            "The kernels need an NVIDIA GPU from Turing on. Here every routed call goes to torch."
         )
         return Finding("GPU", text, cure, True)
     return Finding("GPU", text)

@@ -13,6 +13,7 @@ COMMANDS = {
     "demo": "Sample from a diffusion model with exact and with quantized attention.",
     "bench": "Measure speed and error beside torch and the peers that are installed.",
     "compile": "Build the CUDA kernels into the cache. Needs no GPU.",
+    "calibrate": "Time the kernel configurations that fit this GPU, and keep the fastest.",
     "doctor": "Check the installation, and test every backend on this machine.",
     "tune": "Find the fastest precision that is accurate enough for each layer of a model.",
 }

@@ -12,7 +12,7 @@ from sageattn256.backends import cuda, fingerprint, reference, selfcheck
 from sageattn256.backends.cuda import calibration
 from sageattn256.backends.cuda.configuration import candidates
 from sageattn256.bench.shapes import Shape
-from sageattn256.cli import calibrate, in_force, main
+from sageattn256.cli import calibrate, in_force
 from sageattn256.cli.compile import Outcome
 from sageattn256.recipe import Precision
 
@@ -24,7 +24,6 @@ OWN, SECOND, THIRD, FOURTH, *_ = candidates(ARCHITECTURES[8, 9], 64)
 @pytest.fixture(autouse=True)
 def empty_store(monkeypatch, tmp_path):
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setitem(main.COMMANDS, "calibrate", "")
     calibration.stored.cache_clear()
     yield
     calibration.stored.cache_clear()
