@@ -137,7 +137,7 @@ def _try_all(case: Capture) -> tuple[list[Trial], float | None]:
     out = torch.empty_like(case.q)
     trials: list[Trial] = []
     calls: dict[str, Call] = {TORCH: torch_default(case)}
-    built = zip(variants, build_all(variants, os.cpu_count() or 1), strict=True)
+    built = zip(variants, build_all([*variants], os.cpu_count() or 1), strict=True)
     title = f"Compiling and checking head_dim {problem.head_dim}"
     for variant, outcome in tqdm(built, title, len(variants), leave=False):
         trial = Trial(variant.config, outcome.spilled_bytes)
