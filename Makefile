@@ -3,27 +3,43 @@
 PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
-# The oldest supported NVRTC, in a folder that goes in front of the environment's NVRTC 13.
-CU12 := $(VENV)/nvrtc-12.8
-COMPILE := -m sageattn256 compile --arch all --fail-on-spills
+COMPILE := $(RUN) -m sageattn256 compile --fail-on-spills
+# The NVRTC of torch's builds for CUDA 12.6 and 12.8, each installed in a folder of its own.
+NVRTC_12_6 := $(VENV)/nvrtc-12.6.77/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+NVRTC_12_8 := $(VENV)/nvrtc-12.8.93/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
+# What runs without diffusers and Triton, and may differ on Windows.
+WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/test_cures.py \
+	tests/test_capture_file.py tests/test_profile_file.py tests/cli/test_bench_command.py \
+	tests/cli/test_compile_command.py tests/cli/test_doctor_command.py \
+	tests/cli/test_pipeline_loading.py tests/test_replacing_files.py
 
-.PHONY: demo test pytest kernels kernels-cu12 lint dist
+.PHONY: demo test pytest kernels kernels-default kernels-cu12 windows lint dist
 
 demo: $(VENV)/.installed
 	$(RUN) -m sageattn256 demo $(ARGS)
 
-test: kernels pytest
+test: kernels-default pytest
 
+# One process a core, and so one thread a process.
 pytest: $(VENV)/.installed
-	$(RUN) -m pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal $(ARGS)
 
-# Minutes, on every core, after a change to the kernels. Otherwise all comes from the disk cache.
+# Each kernel for one of its GPUs: mma.sync for RTX 40, and wgmma for the H100.
+kernels-default: $(VENV)/.installed
+	$(COMPILE) --default-only --arch sm_89 sm_90a
+
+# A variant takes some seconds of a core after a change to csrc/. Otherwise it comes from the cache.
 kernels: $(VENV)/.installed
-	$(RUN) $(COMPILE)
+	$(COMPILE) --arch all
 
-kernels-cu12: $(VENV)/.installed $(CU12)/.installed
-	PYTHONPATH=$(CU12) $(RUN) -c "from sageattn256.runtime.nvrtc import version; assert version() == (12, 8), version()"
-	PYTHONPATH=$(CU12) $(RUN) $(COMPILE)
+kernels-cu12: $(VENV)/.installed $(NVRTC_12_8) $(NVRTC_12_6)
+	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_89 sm_120
+	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_90a --match "hopper d256"
+	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --default-only --arch sm_86 --match d256
+	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --arch sm_89 --match "d64 int8/fp8"
+
+windows: $(VENV)/.installed
+	.ci/wine $(RUN) $(VENV)/windows $(WINDOWS_TESTS) $(ARGS)
 
 lint: $(VENV)/.installed
 	$(RUN) -m ruff check .
@@ -40,6 +56,5 @@ $(VENV)/.installed: pyproject.toml setup.py | $(RUN)
 	$(RUN) -m pip install --editable ".[dev]"
 	touch $@
 
-$(CU12)/.installed: | $(RUN)
-	$(RUN) -m pip install --upgrade --no-deps --target $(CU12) cuda-bindings==12.8.0 nvidia-cuda-nvrtc-cu12==12.8.93
-	touch $@
+$(VENV)/nvrtc-%/nvidia/cuda_nvrtc/lib/libnvrtc.so.12: | $(RUN)
+	$(RUN) -m pip install --no-deps --target $(VENV)/nvrtc-$* nvidia-cuda-nvrtc-cu12==$*

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -108,6 +109,7 @@ def test_every_precision_is_measured_on_plain_and_on_biased_values(command):
     assert errors["reference int8/fp16/fp32"] < errors["reference fp8/fp8/fp32"] < 0.07
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="after profiling, torch cannot exit there")
 def test_overhead_covers_host_time_growth_and_start_up(command):
     status, out, _ = command(f"{BENCH} --shape 1,1,32,64 --suite overhead")
     rows = saved("overhead")
