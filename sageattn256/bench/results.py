@@ -59,7 +59,7 @@ class Results:
             results.failed_cells()
             for suite in results.suites:  # reporting reads every field
                 results.report(suite)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = f"unknown or missing entry {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read {path} as benchmark results: {cause}") from None
         return results

@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -231,8 +232,16 @@ def test_bad_input_is_refused_before_anything_is_measured(command, flags, messag
     assert Path("notes.json").read_text() == "[1]"
 
 
-def test_loading_another_file_names_it(command):
-    Path("notes.json").write_text("[1]")
+def test_a_name_that_the_code_page_lacks_is_still_printed(command, monkeypatch):
+    Results({"device": "\u663e\u5361"}).save(Path("out.json"))
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    line = [sys.executable, "-m", "sageattn256", "bench", "--load", "out.json"]
+    assert subprocess.check_output(line).strip() == rb"device \u663e\u5361"
+
+
+@pytest.mark.parametrize("text", ["[1]", 100_000 * "["], ids=["list", "deep"])
+def test_loading_another_file_names_it(command, text):
+    Path("notes.json").write_text(text)
     status, out, err = command("bench --load notes.json")
     assert status and "cannot read notes.json as benchmark results" in err and not out
 
