@@ -13,30 +13,32 @@ WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/t
 	tests/cli/test_compile_command.py tests/cli/test_doctor_command.py \
 	tests/cli/test_pipeline_loading.py tests/test_replacing_files.py
 
-.PHONY: demo test pytest kernels kernels-default kernels-cu12 windows lint dist
+.PHONY: demo test pytest kernels kernels-sample kernels-cu12 windows lint dist
 
 demo: $(VENV)/.installed
 	$(RUN) -m sageattn256 demo $(ARGS)
 
-test: kernels-default pytest
+test: kernels-sample pytest
 
 # One process a core, and so one thread a process.
 pytest: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal $(ARGS)
 
-# Each kernel for one of its GPUs: mma.sync for RTX 40, and wgmma for the H100.
-kernels-default: $(VENV)/.installed
-	$(COMPILE) --default-only --arch sm_89 sm_90a
+# A variant takes about 8 s of a core after a change to csrc/. Otherwise it comes from the cache.
+kernels-sample: $(VENV)/.installed
+	$(COMPILE) --default-only --arch sm_89 sm_90a --match d256
 
-# A variant takes some seconds of a core after a change to csrc/. Otherwise it comes from the cache.
+# The other variants only have to compile, which takes half as long with less optimization.
 kernels: $(VENV)/.installed
-	$(COMPILE) --arch all
+	$(COMPILE) --default-only --arch all
+	SAGEATTN256_NVRTC_OPTIONS=--Ofast-compile=mid $(COMPILE) --skip-default --arch all
 
 kernels-cu12: $(VENV)/.installed $(NVRTC_12_8) $(NVRTC_12_6)
-	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_89 sm_120
-	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_90a --match "hopper d256"
+	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_89 --match d128
+	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_120 --match d256
+	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --arch sm_89 sm_90a --match "d256 int8/fp8/fp16 "
 	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --default-only --arch sm_86 --match d256
-	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --arch sm_89 --match "d64 int8/fp8"
+	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --arch sm_89 sm_90a --match "d64 int8/fp8"
 
 windows: $(VENV)/.installed
 	.ci/wine $(RUN) $(VENV)/windows $(WINDOWS_TESTS) $(ARGS)

@@ -45,9 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARCH",
         help="any of %(choices)s (default: those of this machine's GPUs)",
     )
-    parser.add_argument(
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument(
         "--default-only", action="store_true", help="only the variants of the default precision"
     )
+    part.add_argument("--skip-default", action="store_true", help="only the other variants")
     parser.add_argument(
         "--match", default="", metavar="TEXT", help="only the variants with this in their name"
     )
@@ -70,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
     chosen = [
         variant
         for variant in every
-        if args.match in str(variant) and (variant.default or not args.default_only)
+        if args.match in str(variant)
+        and not (args.skip_default if variant.default else args.default_only)
     ]
     if not chosen:
         raise CommandError(f"no variant has {args.match!r} in its name")

@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ def build(name: str, target: str, defines: Sequence[str]) -> Binary:
     require(_FIRST_WITH_TARGET.get(target, OLDEST), target)
     options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
     options += [f"-D{define}" for define in defines]
+    options += os.environ.get("SAGEATTN256_NVRTC_OPTIONS", "").split()
     key = hashlib.sha256(repr((name, options, version(), sources())).encode()).hexdigest()
     if stored := disk.read(key):
         log, _, cubin = stored.partition(b"\0")

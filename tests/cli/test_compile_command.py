@@ -23,6 +23,15 @@ def test_the_kernels_of_density_are_built_too(command, monkeypatch):
     assert status == 0 and "ok   sm_89 mma d128" in out and "ok   sm_89 select d128" in out
 
 
+def test_default_only_and_skip_default_share_out_the_variants(command, monkeypatch):
+    monkeypatch.setattr(nvrtc, "build", lambda *job: nvrtc.Binary(b"cubin", ""))
+    every, default, other = (
+        command(f"compile --arch sm_86 --jobs 1 {flag}")[1].splitlines()[1:-1]
+        for flag in ("", "--default-only", "--skip-default")
+    )
+    assert default and other and sorted(default + other) == sorted(every)
+
+
 def test_several_processes_fill_the_cache(command, monkeypatch, cache):
     monkeypatch.setattr("sageattn256.cli.compile.of_target", lambda arch: variants(arch)[:1])
     status, out, _ = command("compile --arch sm_80 sm_90a --jobs 2")

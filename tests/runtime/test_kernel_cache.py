@@ -89,6 +89,14 @@ def test_a_changed_option_gives_a_new_binary(sources, change):
     assert build().cubin != build(**change).cubin
 
 
+def test_options_from_the_environment_are_used_and_kept_apart(monkeypatch):
+    usual = build()
+    monkeypatch.setenv("SAGEATTN256_NVRTC_OPTIONS", "-lineinfo -w")
+    assert len(build().cubin) > len(usual.cubin)
+    monkeypatch.delenv("SAGEATTN256_NVRTC_OPTIONS")
+    assert build() == usual
+
+
 def test_another_compiler_version_compiles_again(monkeypatch, compiles):
     build()
     major, minor = nvrtc.version()
