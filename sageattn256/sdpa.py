@@ -26,6 +26,17 @@ def needs_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | No
     )
 
 
+def may_get_gradients() -> bool:
+    """Whether autograd is on, or may run this code again with it on.
+
+    Reentrant checkpointing first runs inside an autograd function. That turns forward mode off too,
+    which `torch.no_grad` does not. A graph cannot tell the two apart, and may serve either.
+    """
+    if is_dynamo_compiling() or torch.is_grad_enabled():
+        return True
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def only_torch_can(
     query: Tensor,
     key: Tensor,
@@ -33,12 +44,18 @@ def only_torch_can(
     mask: Tensor | None,
     dropout_p: float,
     is_causal: bool,
+    train: bool = False,
 ) -> str | None:
-    """The feature of this call that quantized attention lacks, if there is one."""
+    """The feature of this call that quantized attention lacks, if there is one.
+
+    With `train`, the gradients of Q, K and V are no such feature.
+    """
     if dropout_p != 0:
         return "dropout"
     if needs_gradients(query, key, value, mask):
-        return "gradients required"
+        of_mask = mask is not None and mask.requires_grad
+        if not train or of_mask or forward_ad._current_level >= 0:
+            return "gradients required"
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"

@@ -164,9 +164,9 @@ class Stats:
             return self._tallies[outcome]
 
     def count(self, layer: str, how: str, reason: str) -> None:
-        """Count a call that was not quantized, without its shape.
+        """Count a call without its shape.
 
-        Nothing of ours runs beside torch's kernel in a compiled graph. So there the call counts
+        This puts nothing into a compiled graph. So there the call counts
         once, however often it is traced or run.
         """
         if is_dynamo_compiling():

@@ -13,12 +13,13 @@ FEWEST_KEYS = 40  # a call with fewer is too small to be timed
 @dataclass
 class FakeGpu:
     speedup: float = 2.0  # what a timing finds
+    sparse_speedup: float = 4.0
     table_expects_gain: bool = True
     timed: list = field(default_factory=list)  # the tensors of each timing
 
-    def time(self, tensors, *_):
+    def time(self, tensors, causal, request, *_):
         self.timed.append(tensors)
-        return Timing(self.speedup, 1.0)
+        return Timing(self.speedup, 1.0, request.density and self.speedup / self.sparse_speedup)
 
 
 @pytest.fixture

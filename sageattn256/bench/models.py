@@ -31,6 +31,8 @@ class Step(NamedTuple):
     pairs: int  # few for steps of seconds, many for those that jitter with the host
     kernels: str = DEFAULT  # torch's, on both sides
     compiled: bool = False  # each repeated block, on both sides
+    density: float | None = None
+    train: bool = False  # forward, backward and update of a LoRA, with gradient checkpointing
 
 
 _PLAIN = (
@@ -43,7 +45,7 @@ _PLAIN = (
     Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
     Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 2),
 )
-_AURAFLOW, _, _, _FLUX, _, _SDXL, _, _ = _PLAIN
+_AURAFLOW, _, _IDEOGRAM, _FLUX, _, _SDXL, _, _WAN = _PLAIN
 STEPS = (
     *_PLAIN,
     *(
@@ -51,7 +53,13 @@ STEPS = (
         for step in (_SDXL._replace(pairs=20), _FLUX, _AURAFLOW)
     ),
     *(step._replace(name=f"{step.name}, compiled", compiled=True) for step in (_FLUX, _AURAFLOW)),
+    _WAN._replace(name=f"{_WAN.name}, density 0.2", density=0.2),
+    *(
+        step._replace(name=f"{step.name}, LoRA training", train=True, pairs=2)
+        for step in (_AURAFLOW, _IDEOGRAM)
+    ),
 )
+LORA_RANK = 16
 
 
 def measure(device: torch.device, steps: Iterable[Step] | None = None) -> list[dict[str, Any]]:
@@ -128,7 +136,30 @@ def _compile_blocks(model: nn.Module) -> None:
             block.compile(fullgraph=True, dynamic=False)
 
 
-@torch.no_grad()
+def _inference(model: nn.Module, inputs: Inputs) -> Callable[[], Tensor]:
+    return torch.no_grad()(lambda: model(**inputs, return_dict=False)[0])
+
+
+def _lora_training(model: Any, inputs: Inputs) -> Callable[[], Tensor]:
+    """A step that returns the gradients. Its learning rate is 0, so that both sides stay alike."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = ["to_q", "to_k", "to_v", "to_out.0"]
+    lora = LoraConfig(r=LORA_RANK, target_modules=targets, init_lora_weights="gaussian")
+    inject_adapter_in_model(lora, model.requires_grad_(False))
+    model.train().enable_gradient_checkpointing()
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=0)
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        model(**inputs, return_dict=False)[0].float().square().mean().backward()
+        optimizer.step()
+        return torch.cat([weight.grad.flatten() for weight in weights if weight.grad is not None])
+
+    return step
+
+
 def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     torch.manual_seed(0)
     # One model for both sides: Python runs a copy of a tree of modules at another speed.
@@ -137,11 +168,12 @@ def _measure(step: Step, device: torch.device) -> dict[str, Any]:
     outputs: dict[str, Tensor] = {}
     if step.compiled:
         _compile_blocks(model)
+    run = (_lora_training if step.train else _inference)(model, inputs)
 
     def timed(side: str) -> float:
         synchronize(device)
         start = time.perf_counter()
-        outputs[side] = model(**inputs, return_dict=False)[0]
+        outputs[side] = run()
         synchronize(device)
         return 1e3 * (time.perf_counter() - start)
 
@@ -149,7 +181,8 @@ def _measure(step: Step, device: torch.device) -> dict[str, Any]:
         with patch.lifted():
             return timed("torch")
 
-    with held_to(step.kernels), patch_diffusers(model) as patch:
+    patch = patch_diffusers(model, density=step.density, train=step.train)
+    with held_to(step.kernels), patch:
         exact()  # each side's first step loads its kernels, and the router times its calls
         timed("patched")
         counts = {"quantized": patch.stats.quantized, "exact": patch.stats.exact}

@@ -8,7 +8,7 @@ from .. import backends, sdpa
 from ..architectures import Capability
 from ..arguments import unsupported
 from ..errors import SetupError, UnsupportedError
-from ..recipe import Precision
+from ..recipe import HEAD_DIMS, Precision
 from ..tracing import trace_time
 
 # `sageattn`'s backend, qk_dtype, pv_dtype and pv_accum_dtype
@@ -22,6 +22,9 @@ class Request(NamedTuple):
     keep_exact: str | None = None  # the caller's reason not to quantize
     always: bool = False  # quantize also where that is slower
     return_lse: bool = False
+    density: float | None = None  # below 1
+    dense_tokens: tuple[int | None, int | None] = (0, 0)  # a slice's ends, which can be hashed
+    train: bool = False  # gradients may be asked for, so the backward pass counts too
 
 
 class Mask(NamedTuple):
@@ -88,13 +91,28 @@ class Target(NamedTuple):
     installed: bool = True
 
 
-def find_target(device: torch.device, options: Options) -> Target:
-    return Target(*_traced_target(device, options))
+def find_target(call: Call, options: Options, train: bool) -> Target:
+    width = padded(call.head_dim) if train else None
+    return Target(*_traced_target(call.device, options, width))
+
+
+def padded(head_dim: int) -> int:
+    """The width of the kernels for it, as a constant even where it is symbolic."""
+    for width in HEAD_DIMS:
+        if head_dim <= width:
+            break
+    return width
 
 
 @trace_time
-def _traced_target(device: torch.device, options: Options) -> tuple:
-    return tuple(_target(device, options))
+def _traced_target(device: torch.device, options: Options, backward_width: int | None) -> tuple:
+    target = _target(device, options)
+    if backward_width is not None and target.obstacle is None and target.installed:
+        try:
+            backends.check_backward(*backends.select(device, *options), device, backward_width)
+        except UnsupportedError as error:
+            target = Target(obstacle=error.reason)
+    return tuple(target)
 
 
 def _target(device: torch.device, options: Options) -> Target:

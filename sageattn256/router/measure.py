@@ -7,17 +7,18 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from .. import sdpa
 from ..errors import SelfCheckError, UnsupportedError
 from ..timing import interleaved, mean_ms
 from . import store
 from .call import Call, Options, Request, Target, describe
-from .decision import Timing
+from .decision import Timing, why_dense
 from .run import quantized
 
 logger = logging.getLogger("sageattn256")
@@ -43,7 +44,7 @@ class Rival(NamedTuple):
     """
 
     name: str
-    attend: Callable[[Tensor, Tensor, Tensor, Tensor | None, bool], object]
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor | None, bool], Any]
 
     @classmethod
     def like_torch(cls, function: Callable[..., Tensor]) -> "Rival":
@@ -62,13 +63,16 @@ TORCH = Rival.like_torch(sdpa.torch_attention)
 
 def find_timing(
     call: Call,
+    request: Request,
     target: Target,
     options: Options,
     rival: Rival,
     tensors: Callable[[], sdpa.Tensors] | None,
 ) -> Timing | None:
     """The stored timing of such a call, else a new one on these 4-D tensors if that can be had."""
-    key = store.key(call, target, rival.name)
+    if why_dense(call, request, target):
+        request = request._replace(density=None)
+    key = store.key(call, request, target, rival.name)
     with _lock:
         timing = store.read(key, call)
         if timing is not None or tensors is None or not _may_time(call.device):
@@ -76,7 +80,7 @@ def find_timing(
         start = time.perf_counter()
         try:
             sample = _sample(call, tensors())
-            timing = _time(sample, call.causal, options, rival)
+            timing = _time(sample, call.causal, request._replace(return_lse=False), options, rival)
         except SelfCheckError:
             raise
         except (RuntimeError, UnsupportedError) as error:
@@ -154,18 +158,38 @@ def _sample(call: Call, tensors: sdpa.Tensors) -> sdpa.Tensors:
     return q[:batch, :heads], k[:batch, :kv_heads], v[:batch, :kv_heads], mask
 
 
-@torch.no_grad()
-def _time(tensors: sdpa.Tensors, causal: bool, options: Options, rival: Rival) -> Timing:
-    q, k, v, mask = tensors
-    theirs = partial(rival.attend, q, k, v, mask, causal)
-    theirs()
-    rival_ms = mean_ms(theirs, 1, q.device)
+def _time(
+    tensors: sdpa.Tensors, causal: bool, request: Request, options: Options, rival: Rival
+) -> Timing:
+    ways: dict[str, Callable[..., Tensor]] = {
+        "rival": lambda *tensors: rival.attend(*tensors, causal),
+        "dense": lambda *x: quantized(x, causal, None, request._replace(density=None), options),
+    }
+    if request.density is not None:
+        ways["sparse"] = lambda *x: quantized(x, causal, None, request, options)
+    device, each_way = tensors[0].device, _forward_and_backward if request.train else _forward
+    calls = {name: partial(each_way, way, *tensors) for name, way in ways.items()}
+
+    calls["rival"]()
+    rival_ms = mean_ms(calls["rival"], 1, device)
     if rival_ms < 1:  # one call says little, and what disturbs a run only ever slows it
-        rival_ms = min(mean_ms(theirs, 8, q.device) for _ in range(3))
+        rival_ms = min(mean_ms(calls["rival"], 8, device) for _ in range(3))
     if rival_ms < QUICKEST_MS:
         return Timing(rival_ms, None)
-
-    ours = partial(quantized, tensors, causal, None, Request(), options)
     rounds = max(1, min(MOST_ROUNDS, int(BUDGET_MS / rival_ms)))
-    times = interleaved({"rival": theirs, "ours": ours}, q.device, rounds, RUN_MS)
-    return Timing(times["rival"], times["ours"])
+    times = interleaved(calls, device, rounds, RUN_MS)
+    return Timing(times["rival"], times["dense"], times.get("sparse"))
+
+
+def _forward(attend: Callable[..., Tensor], *tensors: Tensor | None) -> None:
+    attend(*tensors)  # autograd is off, or no input wants a gradient
+
+
+def _forward_and_backward(
+    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
+) -> None:
+    # Hooks of our own, or a checkpoint around this call would miss our tensors when it recomputes.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = attend(*inputs, mask)
+        torch.autograd.grad(out, inputs, q.detach())

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch._C import _get_cudnn_sdp_enabled, _get_flash_sdp_enabled, _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
@@ -14,7 +15,7 @@ from ..errors import SelfCheckError, UnsupportedError
 from ..recipe import Precision, check_options
 from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
 from . import measure, traced
-from .call import Options, Request, Target, describe, find_target
+from .call import Options, Request, describe, find_target
 from .decision import Route, decide
 from .measure import TORCH, Rival
 from .run import quantized, report_broken
@@ -27,7 +28,7 @@ _OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
 
 class _Entry(NamedTuple):
     tallies: Tallies
-    options: Options | None  # None leaves the call
+    how: tuple[Request, Options] | None  # None leaves the call
 
 
 class Router:
@@ -80,11 +81,16 @@ class Router:
         keep_exact: str | None = None,
         always: bool = False,
         return_lse: bool = False,
+        density: float | None = None,
+        dense_tokens: slice | None = None,
+        train: bool = False,
         rival: Rival = TORCH,
         **keywords: Any,
     ) -> Any:
         """`serve`, with torch's arguments first and the fields of a `Request` by name."""
-        request = Request(precision, keep_exact, always, return_lse)
+        span = (0, 0) if dense_tokens is None else (dense_tokens.start, dense_tokens.stop)
+        density = None if density == 1 else density
+        request = Request(precision, keep_exact, always, return_lse, density, span, train)
         return self.serve(layer, request, rival, *arguments, **keywords)
 
     def serve(
@@ -131,8 +137,10 @@ class Router:
 
         # Quantizing must be right, so everything else that `describe` reads is part of its key.
         tensors = query, key, value, attn_mask
-        obstacle = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal)
+        train = request.train and sdpa.may_get_gradients()
+        obstacle = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, train)
         details = obstacle or (
+            train,
             value.shape,
             key.dtype,
             value.dtype,
@@ -146,20 +154,21 @@ class Router:
         if entry is None:
             if _shapeless(query, key):
                 return self._leave_shapeless(layer, request)
-            route, target = self._decide(request, rival, tensors, is_causal, enable_gqa, obstacle)
-            entry = self._entry(route, target, layer, request, query.shape, key.shape[-2])
-            by_outline = entry.options is None and not route.refused and not self._strict
+            now = request._replace(train=train)
+            route = self._decide(now, rival, tensors, is_causal, enable_gqa, obstacle)
+            entry = self._entry(route, layer, request, query.shape, key.shape[-2])
+            by_outline = entry.how is None and not (route.refused or self._strict or request.train)
             if not (route.guessed and measure.is_capturing(query.device)):  # it can be timed later
                 self._remember(outline if by_outline else (outline, details), entry)
 
         result = None
-        if entry.options is not None:
+        if entry.how is not None:
             cast = sdpa.autocast(*tensors) if autocast else tensors
             try:
-                result = quantized(cast, is_causal, scale, request, entry.options)
+                result = quantized(cast, is_causal, scale, *entry.how)
             except (UnsupportedError, SelfCheckError) as error:
                 route = self._failed(error)
-                entry = self._entry(route, Target(), layer, request, query.shape, key.shape[-2])
+                entry = self._entry(route, layer, request, query.shape, key.shape[-2])
                 self._remember((outline, details), entry)
         next(entry.tallies[layer])
         return result
@@ -172,26 +181,26 @@ class Router:
         causal: bool,
         enable_gqa: bool,
         obstacle: str | None,
-    ) -> tuple[Route, Target]:
+    ) -> Route:
         if request.keep_exact is not None:
-            return Route(request.keep_exact), Target()
+            return Route(request.keep_exact)
         if obstacle is None:
             tensors = sdpa.autocast(*tensors)
         call, options = describe(tensors, causal, enable_gqa, obstacle), self._options_for(request)
-        target = find_target(call.device, options)
+        target = find_target(call, options, request.train)
         if self._always:
             request = request._replace(always=True)
         route = decide(call, request, target, self._strict)
         if is_dynamo_compiling():
-            return traced.settle(route, call, request, target, options), target
+            return traced.settle(route, call, request, target, options)
         if route.guessed:
             try:
                 as_4d = partial(sdpa.as_4d, *tensors)
-                timing = measure.find_timing(call, target, options, rival, as_4d)
+                timing = measure.find_timing(call, request, target, options, rival, as_4d)
             except SelfCheckError as error:
-                return self._failed(error), target
+                return self._failed(error)
             route = decide(call, request, target, self._strict, timing)
-        return route, target
+        return route
 
     def _options_for(self, request: Request) -> Options:
         chosen = request.precision
@@ -202,21 +211,25 @@ class Router:
     def _entry(
         self,
         route: Route,
-        target: Target,
         layer: str,
         request: Request,
         shape: tuple[int, ...],
         keys: int,
     ) -> _Entry:
-        how, detail = self._announce(route, target, layer, request, shape, keys)
+        how, detail = self._announce(route, layer, request, shape, keys)
         outcome = Outcome(tuple(shape), keys, how, detail, route.speedup, route.saved_ms)
-        options = self._options_for(request) if how == QUANTIZED else None
-        return _Entry(self._stats.tallies(outcome), options)
+        return _Entry(
+            self._stats.tallies(outcome), None if route.reason else self._how(route, request)
+        )
+
+    def _how(self, route: Route, request: Request) -> tuple[Request, Options]:
+        return request if route.sparse else request._replace(density=None), self._options_for(
+            request
+        )
 
     def _announce(
         self,
         route: Route,
-        target: Target,
         layer: str,
         request: Request,
         shape: tuple[int, ...],
@@ -224,7 +237,7 @@ class Router:
     ) -> tuple[str, str]:
         """The route in the report's words. A reason to leave the call is logged, or raised."""
         if route.reason is None:
-            return QUANTIZED, f"{target.backend} {target.precision}"
+            return QUANTIZED, route.detail
         if route.refused and self._strict:
             where = f" in {layer}" if layer else ""
             raise UnsupportedError(
@@ -250,7 +263,7 @@ class Router:
 
     def _leave_shapeless(self, layer: str, request: Request) -> Any:
         route = Route(request.keep_exact or NO_SHAPE, refused=request.keep_exact is None)
-        self._stats.count(layer, *self._announce(route, Target(), layer, request, (), 0))
+        self._stats.count(layer, *self._announce(route, layer, request, (), 0))
 
     def _trace(
         self,
@@ -264,21 +277,25 @@ class Router:
     ) -> Any:
         """`serve` under torch.compile, where the graph and its guards are the memo."""
         query, key, _, _ = tensors
+        if request.density is not None:  # `dynamic=True` would make a symbol of it
+            guard = torch.fx.experimental.symbolic_shapes.guard_scalar
+            request = request._replace(density=guard(request.density))
         if _shapeless(query, key):
             return self._leave_shapeless(layer, request)
-        obstacle = sdpa.only_torch_can(*tensors, dropout_p, causal)
-        route, target = self._decide(request, TORCH, tensors, causal, enable_gqa, obstacle)
+        obstacle = sdpa.only_torch_can(*tensors, dropout_p, causal, request.train)
+        route = self._decide(request, TORCH, tensors, causal, enable_gqa, obstacle)
         shape, keys = query.shape, key.shape[-2]
-        how, detail = self._announce(route, target, layer, request, shape, keys)
+        how, detail = self._announce(route, layer, request, shape, keys)
         if how != QUANTIZED:
             self._stats.count(layer, how, detail)
             return None
-        options = self._options_for(request)
-        result = quantized(sdpa.autocast(*tensors), causal, scale, request, options)
+        result = quantized(sdpa.autocast(*tensors), causal, scale, *self._how(route, request))
         out = result[0] if request.return_lse else result
-        self._stats.count_in_graph(
-            out, layer, Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
-        )
+        if out.requires_grad:  # the counting operator claims to write to it, which autograd forbids
+            self._stats.count(layer, how, detail)
+        else:
+            outcome = Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
+            self._stats.count_in_graph(out, layer, outcome)
         return result
 
 

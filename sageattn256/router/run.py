@@ -28,6 +28,8 @@ def quantized(
         scale,
         request.return_lse,
         attn_mask=mask,
+        density=request.density,
+        dense_tokens=None if request.density is None else slice(*request.dense_tokens),
         backend=backend,
         qk_dtype=qk,
         pv_dtype=pv,

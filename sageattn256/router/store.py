@@ -12,7 +12,7 @@ import torch
 
 from ..backends import fingerprint
 from ..runtime import cache as disk
-from .call import Call, Target
+from .call import Call, Request, Target
 from .decision import Timing
 
 BUCKETS_AN_OCTAVE = 4  # so a prompt's length seldom makes a new kind of call
@@ -23,13 +23,21 @@ _PREFIX = "timing-"
 _kept: dict[str, Timing] = {}
 
 
-def key(call: Call, target: Target, rival: str) -> str:
+def key(call: Call, request: Request, target: Target, rival: str) -> str:
     """The name under which all calls of this kind share a timing, on machines like this one."""
     from ..backends.cuda import calibration  # backends are imported on first use
 
     sizes = (call.batch * call.heads, call.heads // call.kv_heads, call.queries, call.keys)
     buckets = [round(BUCKETS_AN_OCTAVE * math.log2(size)) for size in sizes]
-    kind = (buckets, call.head_dim, call.dtype, call.mask, call.causal)
+    kind = (
+        buckets,
+        call.head_dim,
+        call.dtype,
+        call.mask,
+        call.causal,
+        request.density,
+        request.train,
+    )
     ours = target.backend, target.precision, fingerprint.sources(), calibration.stored(call.device)
     return _PREFIX + fingerprint.digest(kind, ours, rival, _machine(call.device))
 

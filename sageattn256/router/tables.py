@@ -33,9 +33,12 @@ WEAK_RIVAL = Least(1024, 512, operations=10**10)
 # Against FlashAttention or cuDNN, on other cards
 WIDE_HEADS = Least(2048, 1024, pairs=10**8)
 NARROW_HEADS = Least(3072, 1024, pairs=4 * 10**8)
+# For `density`, whose ordering and choosing cost about as much as a few thousand keys
+SPARSE = Least(8192, 8192)
+MOST_DENSITY = 0.5
 
 
-def expects_gain(call: Call, target: Target) -> bool:
+def expects_gain(call: Call, target: Target, train: bool) -> bool:
     assert target.capability is not None
     if target.weak_rival:
         return WEAK_RIVAL.met_by(call)
@@ -45,6 +48,12 @@ def expects_gain(call: Call, target: Target) -> bool:
         call = call._replace(queries=call.queries // 2, causal=False)
     if call.head_dim > 192:
         return WIDE_HEADS.met_by(call)
+    if train:  # cuDNN's backward pass is at its best on narrow heads
+        return False
     # An additive mask with a row for each query may have to be read for every score.
     dense_bias = call.mask is not None and call.mask.by_query and call.mask.dtype != torch.bool
     return not dense_bias and NARROW_HEADS.met_by(call)
+
+
+def expects_sparse_gain(call: Call, density: float) -> bool:
+    return density <= MOST_DENSITY and SPARSE.met_by(call)

@@ -181,7 +181,7 @@ class TestTiming:
         q, k = torch.randn(3, 8, 64, 32), torch.randn(3, 4, 64, 32)
         monkeypatch.setattr(measure, "MOST_OPERATIONS", 4 * 4 * 64 * 64 * 32)
         monkeypatch.setattr(measure, "QUERIES_A_PROCESSOR", 1)
-        monkeypatch.setattr(measure, "interleaved", lambda *_: {"rival": 3.0, "ours": 1.0})
+        monkeypatch.setattr(measure, "interleaved", lambda *_: {"rival": 3.0, "dense": 1.0})
         monkeypatch.setattr(measure, "QUICKEST_MS", 0)
         rival, router = mock.Mock(wraps=measure.TORCH.attend), Router()
         mask = mask and torch.zeros(mask)
@@ -226,7 +226,7 @@ class TestFailures:
     ):
         monkeypatch.setattr(backends, "select", mock.Mock(side_effect=SetupError("no NVRTC")))
         monkeypatch.setattr(call, "_target", lambda *a: REAL_TARGET(*a)._replace(capability=(8, 9)))
-        monkeypatch.setattr(tables, "expects_gain", lambda call, _: call.keys > 100)
+        monkeypatch.setattr(tables, "expects_gain", lambda call, *_: call.keys > 100)
         assert Router().attend(*x(20)) is None
         assert Router().attend(*x(64)) is None
         assert Router().attend(*x(131), dropout_p=0.1) is None

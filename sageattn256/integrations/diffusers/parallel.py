@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
@@ -18,6 +19,7 @@ from ...router import TORCH
 from ...sdpa import needs_gradients
 from . import scope
 from .layer import Layer
+from .text import NO_TEXT, Span
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 _ENTRY = "_templated_context_parallel_attention"
@@ -63,15 +65,19 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
         if needs_gradients(query, key, value, mask):
             # `forward_op` runs with autograd off and cannot tell, so the router declines it here.
             q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-            layer.serve(layer.label, layer.request, TORCH, q, k, v, *args[3:8])
+            layer.serve(
+                layer.label, layer.request._replace(train=False), TORCH, q, k, v, *args[3:8]
+            )
         else:
-            forward_op = _quantized_op(layer, forward_op)
+            forward_op = _quantized_op(layer, forward_op, query.shape[1])
         return scope.run(scope.DECLINE, original, args, {"forward_op": forward_op, **kwargs})
 
     return attention
 
 
-def _quantized_op(layer: Layer, exact_op: Callable[..., Any]) -> Callable[..., Any]:
+def _quantized_op(layer: Layer, exact_op: Callable[..., Any], share: int) -> Callable[..., Any]:
+    """`share` is the number of this rank's own tokens."""
+
     def forward_op(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
@@ -79,13 +85,19 @@ def _quantized_op(layer: Layer, exact_op: Callable[..., Any]) -> Callable[..., A
         q, k, v = (_arrived(x).transpose(1, 2) for x in (query, key, value))
         # The default backend has no log-sum-exp, so on a ring there is nothing to be slower than.
         only_us = return_lse and exact_op.__name__ == _DEFAULT_OP
-        request = layer.request._replace(always=only_us, return_lse=return_lse)
+        request = layer.request._replace(always=only_us, return_lse=return_lse, train=False)
+        order = None
+        if request.dense_tokens != NO_TEXT and not return_lse and q.shape[2] == k.shape[2]:
+            order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
+            request = request._replace(dense_tokens=(0, text))
+            q, k, v = (x[:, :, order] for x in (q, k, v))
+            options[0] = None if options[0] is None else _reordered(options[0], order)
         # Each rank times its own chunk, with no collective, so the ranks cannot fall out of step.
         result = layer.serve(layer.label, request, TORCH, q, k, v, *options)
         if result is not None:
             if return_lse:
                 return result[0].transpose(1, 2), result[1].transpose(1, 2)
-            return result.transpose(1, 2)
+            return (result if order is None else result[:, :, order.argsort()]).transpose(1, 2)
         if only_us:
             raise UnsupportedError(
                 f"{layer.name} must stay exact, which diffusers' default attention backend cannot"
@@ -95,6 +107,24 @@ def _quantized_op(layer: Layer, exact_op: Callable[..., Any]) -> Callable[..., A
         return exact_op(ctx, query, key, value, *args, **kwargs)
 
     return forward_op
+
+
+def _text_first(tokens: int, share: int, text: Span, device: torch.device) -> tuple[Tensor, int]:
+    """An order of the tokens that starts with the text, and the text's length.
+
+    Ulysses lays the ranks' shares end to end, each with its part of the text.
+    """
+    shares = torch.arange(tokens, device=device).tensor_split(round(tokens / share))
+    texts = [own[slice(*text)] for own in shares]
+    rest = [own[text[1] :] if text[0] == 0 else own[: text[0]] for own in shares]
+    return torch.cat(texts + rest), sum(len(own) for own in texts)
+
+
+def _reordered(mask: Tensor, order: Tensor) -> Tensor:
+    for axis in (-1, -2):
+        if mask.shape[axis] > 1:
+            mask = mask.index_select(axis, order)
+    return mask
 
 
 def _arrived(x: Tensor) -> Tensor:

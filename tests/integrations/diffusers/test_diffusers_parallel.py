@@ -2,6 +2,7 @@
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tiny_models import step, tiny
 from sageattn256 import UnsupportedError, patch_diffusers
 from sageattn256.accuracy import relative_error
 from sageattn256.profile import Profile
+from sageattn256.router import run
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -41,6 +43,13 @@ def counted_step(model, inputs, **options):
         return step(model, inputs), patch.stats.quantized, patch.stats.exact
 
 
+def marking_text(q, k, v, *_, density, dense_tokens, **__):
+    """Exact attention in which the tokens that are to stay dense count for much more."""
+    v = v.clone()
+    v[:, :, dense_tokens] *= 10
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+
 def work(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
@@ -50,6 +59,10 @@ def work(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     results = {plan: counted_step(*flux(plan), always=True, strict=True) for plan in PLANS}
     results["ulysses, exact"] = counted_step(*flux("ulysses"))
+    results["ring, sparse"] = counted_step(*flux("ring"), always=True, density=0.2)
+    for plan in ("ulysses", "ulysses, any length"):
+        with mock.patch.object(run, "sageattn", marking_text):
+            results[f"{plan}, text"] = counted_step(*flux(plan), always=True, density=0.2)
     results["ring, unforced"] = counted_step(*flux("ring"))
 
     model, inputs = flux("ring")
@@ -64,7 +77,7 @@ def work(rank, folder):
         out = model(**inputs, return_dict=False)[0]
     results["training"] = out.detach(), patch.stats.quantized, patch.stats.exact
     # An output may be the wrapper of a collective, which `clone` waits for.
-    results = {run: (out.clone(), *counts) for run, (out, *counts) in results.items()}
+    results = {name: (out.clone(), *counts) for name, (out, *counts) in results.items()}
     torch.save(results, folder / f"{rank}.pt")
     dist.destroy_process_group()
 
@@ -82,11 +95,20 @@ def test_two_processes_give_the_single_process_result(ranks):
     exact = step(*flux())
     alone = relative_error(counted_step(*flux(), always=True)[0], exact)
     for results in ranks:
-        for run in (*PLANS, "ring, unforced", "ring, compiled"):
-            out, quantized, left = results[run]
-            assert (quantized, left) == (LAYERS * (2 if "ring" in run else 1), {}), run
-            assert alone / 2 < relative_error(out, exact) < alone * 2, run
-        for run, reason in (("ulysses, exact", "GPU"), ("training", "gradients")):
-            out, quantized, left = results[run]
+        for name in (*PLANS, "ring, unforced", "ring, sparse", "ring, compiled"):
+            out, quantized, left = results[name]
+            assert (quantized, left) == (LAYERS * (2 if "ring" in name else 1), {}), name
+            assert alone / 2 < relative_error(out, exact) < alone * 2, name
+        for name, reason in (("ulysses, exact", "GPU"), ("training", "gradients")):
+            out, quantized, left = results[name]
             assert (quantized, [(reason in r, n) for r, n in left.items()]) == (0, [(True, LAYERS)])
             assert relative_error(out, exact) < 1e-5
+
+
+def test_under_ulysses_the_same_tokens_stay_dense_as_in_one_process(ranks):
+    with mock.patch.object(run, "sageattn", marking_text):
+        alone, *_ = counted_step(*flux(), always=True, density=0.2)
+    assert relative_error(alone, step(*flux())) > 0.01
+    for results in ranks:
+        for plan in ("ulysses", "ulysses, any length"):
+            assert relative_error(results[f"{plan}, text"][0], alone) < 1e-5, plan

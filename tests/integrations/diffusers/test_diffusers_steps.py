@@ -74,7 +74,8 @@ def test_a_step_that_cannot_be_told_stays_exact():
 
 
 @pytest.mark.parametrize(
-    ("steps", "shown"), [(2, "exact_first_steps=2 .*pipeline"), (-1, "got -1"), (0.2, "got 0.2")]
+    ("steps", "shown"),
+    [(2, "exact_first_steps=2 needs a pipeline"), (-1, "got -1"), (0.2, "got 0.2")],
 )
 def test_steps_that_would_be_ignored_are_refused(steps, shown):
     model = Denoiser()
