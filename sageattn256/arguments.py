@@ -161,11 +161,11 @@ def describe(
         mask = None if mask is None else mask[..., :queries]
     return Problem(
         device=q.device,
-        q=_operand(q),
-        k=_operand(k),
-        v=_operand(v),
-        out=_operand(out),
-        mask=None if mask is None else _operand(mask),
+        q=Operand.of(q),
+        k=Operand.of(k),
+        v=Operand.of(v),
+        out=Operand.of(out),
+        mask=None if mask is None else Operand.of(mask),
         batch=batch,
         queries=queries,
         keys=keys,
@@ -191,7 +191,7 @@ def _sparsity(
                 f"got {block_mask.dtype} on {block_mask.device}"
             )
         check_mask_shape(block_mask, blocks, "block_mask", "query blocks, key blocks")
-        return {"block_mask": _operand(block_mask.expand(blocks)), "block_size": (rows, columns)}
+        return {"block_mask": Operand.of(block_mask.expand(blocks)), "block_size": (rows, columns)}
     if sparse.density is None:
         return {}
 
@@ -200,7 +200,7 @@ def _sparsity(
         obstacle = f"{queries} queries and {keys} keys"
     elif causal:
         obstacle = "is_causal=True"
-    elif mask is not None and not _operand(mask).masks_keys_alone(heads // max(k.shape[1], 1)):
+    elif mask is not None and not Operand.of(mask).masks_keys_alone(heads // max(k.shape[1], 1)):
         obstacle = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
     if obstacle:
         raise UnsupportedError(
@@ -216,7 +216,7 @@ def describe_gradients(problem: Problem, gradients: Tensors, layout: str) -> Pro
     """The same call with each tensor's gradient in its place."""
 
     def like(operand: Operand, x: Tensor) -> Operand:
-        return replace(operand, strides=_operand(as_hnd(x, layout)).strides)
+        return replace(operand, strides=Operand.of(as_hnd(x, layout)).strides)
 
     return replace(
         problem,
@@ -226,8 +226,3 @@ def describe_gradients(problem: Problem, gradients: Tensors, layout: str) -> Pro
         out=like(problem.out, gradients.out),
         aligned=gradients.out.data_ptr() % 16 == 0,
     )
-
-
-def _operand(x: Tensor) -> Operand:
-    strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
-    return Operand(x.dtype, tuple(x.shape), tuple(strides))

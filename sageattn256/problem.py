@@ -17,6 +17,12 @@ class Operand:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @classmethod
+    def of(cls, x: Tensor) -> "Operand":
+        """With stride 0 along any axis of size 1, where torch's is arbitrary."""
+        strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
+        return cls(x.dtype, tuple(x.shape), tuple(strides))
+
     def view(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided(self.shape, self.strides)
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..problem import Problem, Tensors, batches
+from ..problem import Operand, Problem, Tensors, batches
 from ..recipe import Precision
 from . import reference
-from .samples import CPU, Kind, Sample, copied, copies, operand_of
+from .samples import CPU, Kind, Sample, copied, copies
 
 
 class GradientSample(Sample):
@@ -32,7 +32,7 @@ class GradientSample(Sample):
         self.gradients = x._replace(q=dq, k=dk, v=dv, out=d_out, lse=None)
 
     def problems(self, device: torch.device) -> tuple[Problem, Problem]:
-        q, k, v, out = map(operand_of, self.gradients[:4])
+        q, k, v, out = map(Operand.of, self.gradients[:4])
         return self.problem(device), replace(self.problem(device), q=q, k=k, v=v, out=out)
 
     def on(self, device: torch.device) -> tuple[Tensors, Tensors]:

@@ -112,7 +112,7 @@ class Sample:
         return f"{self.queries} queries, {self.keys} keys, head_dim {self.head_dim}"
 
     def problem(self, device: torch.device) -> Problem:
-        q, k, v, out = map(operand_of, self.tensors[:4])
+        q, k, v, out = map(Operand.of, self.tensors[:4])
         mask, block_mask = self.tensors.mask, self.tensors.block_mask
         return Problem(
             device=device,
@@ -120,7 +120,7 @@ class Sample:
             k=k,
             v=v,
             out=out,
-            mask=None if mask is None else operand_of(mask),
+            mask=None if mask is None else Operand.of(mask),
             batch=_BATCH,
             queries=self.queries,
             keys=self.keys,
@@ -128,7 +128,7 @@ class Sample:
             causal=self.kind.causal,
             scale=self.head_dim**-0.5,
             aligned=self.kind.aligned,
-            block_mask=None if block_mask is None else operand_of(block_mask),
+            block_mask=None if block_mask is None else Operand.of(block_mask),
             block_size=self.kind.block_size or (0, 0),
             density=self.density,
         )
@@ -209,11 +209,6 @@ class Sample:
         if self.extremes:
             kept[..., (self.queries + _FAVOURING_QUERY) // rows, _FAVOURED_KEY // columns] = True
         return kept
-
-
-def operand_of(x: Tensor) -> Operand:
-    strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
-    return Operand(x.dtype, tuple(x.shape), tuple(strides))
 
 
 def copies(tensors: Tensors, device: torch.device) -> Tensors:
