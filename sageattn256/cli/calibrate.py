@@ -1,7 +1,6 @@
 """`calibrate`: times the mma.sync configurations that fit this GPU, and keeps the fastest."""
 
 import argparse
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,11 +22,11 @@ from ..capture import Capture
 from ..errors import SelfCheckError, UnsupportedError
 from ..problem import Problem, Tensors
 from ..recipe import Precision
-from ..runtime import nvrtc
+from ..runtime import cache, nvrtc
 from ..table import render
 from ..timing import Call
 from .compile import build_all
-from .options import CommandError, add_device_argument
+from .options import CommandError, add_device_argument, add_jobs_argument
 
 SHAPES = {
     64: Shape(2, 24, 4429, 64, name="SD 3"),
@@ -60,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--reset", action="store_true", help="go back to the built-in configurations"
     )
+    add_jobs_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -75,18 +75,15 @@ def run(args: argparse.Namespace) -> int:
         print(f"Built-in configurations are in force at head_dim {', '.join(map(str, widths))}.")
         return 0
 
-    calibration.check_writable()
-    major, minor = nvrtc.version()
-    print(
-        f"{fingerprint.gpu(device)}, sageattn256 {__version__}, torch {torch.__version__},"
-        f" NVRTC {major}.{minor}",
-        flush=True,
-    )
+    if obstacle := cache.obstacle():
+        raise CommandError(f"nothing could be kept, since {obstacle}; {cache.CURE}")
+    versions = f"sageattn256 {__version__}, torch {torch.__version__}, {nvrtc.describe()}"
+    print(f"{fingerprint.gpu(device)}, {versions}", flush=True)
     failed = False
     for width in widths:
         case = SHAPES[width].inputs(device)
         try:
-            trials, torch_ms = _try_all(case)
+            trials, torch_ms = _try_all(case, args.jobs)
         except torch.OutOfMemoryError:
             raise CommandError("the GPU ran out of memory; close what else is using it") from None
         best = fastest(trials)
@@ -129,7 +126,7 @@ def _keep(device: torch.device, width: int, config: Configuration | None) -> Non
     calibration.store(device, others if config is None else others | {width: config})
 
 
-def _try_all(case: Capture) -> tuple[list[Trial], float | None]:
+def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
     """A trial of each configuration that fits, and torch's time."""
     problem = arguments.describe(case.q, case.k, case.v, None, "HND", False, None, None, True)
     assert problem is not None
@@ -137,7 +134,7 @@ def _try_all(case: Capture) -> tuple[list[Trial], float | None]:
     out = torch.empty_like(case.q)
     trials: list[Trial] = []
     calls: dict[str, Call] = {TORCH: torch_default(case)}
-    built = zip(variants, build_all([*variants], os.cpu_count() or 1), strict=True)
+    built = zip(variants, build_all([*variants], jobs), strict=True)
     title = f"Compiling and checking head_dim {problem.head_dim}"
     for variant, outcome in tqdm(built, title, len(variants), leave=False):
         trial = Trial(variant.config, outcome.spilled_bytes)

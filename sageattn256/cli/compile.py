@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import os
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from ..architectures import ARCHITECTURES, TARGETS
 from ..backends.cuda.selection import selection_variants
 from ..backends.cuda.variants import variants
 from ..runtime import cache, nvrtc
-from .options import CommandError, positive
+from .options import CommandError, add_jobs_argument
 
 MOST_JOBS = 61  # that a process pool may have on Windows
 
@@ -56,12 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on-spills", action="store_true", help="if a default variant spills registers"
     )
-    parser.add_argument(
-        "--jobs",
-        type=positive,
-        default=os.cpu_count() or 1,
-        help="compilations at once (default: one a core)",
-    )
+    add_jobs_argument(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -77,8 +71,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     if not chosen:
         raise CommandError(f"no variant has {args.match!r} in its name")
-    major, minor = nvrtc.version()
-    print(f"NVRTC {major}.{minor}, cache {cache.directory()}", flush=True)
+    print(f"{nvrtc.describe()}, cache {cache.directory()}", flush=True)
 
     start, failed, skipped = time.perf_counter(), [], []
     outcomes = tqdm(build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)

@@ -4,7 +4,6 @@ import importlib
 import importlib.metadata
 import platform
 import shutil
-import tempfile
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -91,15 +90,11 @@ def _triton() -> Finding:
 
 
 def _cache() -> Finding:
+    if obstacle := cache.obstacle():
+        text = f"{obstacle}, so every process compiles again"
+        return Finding("kernel cache", text, f"To mend it, {cache.CURE}.", True)
     folder = cache.directory()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=folder):
-            sizes = [path.stat().st_size for path in folder.iterdir()]
-    except OSError as error:
-        text = f"{folder} cannot be written ({error.strerror}), so every process compiles again"
-        cure = "Set the environment variable SAGEATTN256_CACHE to a folder that you can write."
-        return Finding("kernel cache", text, cure, True)
+    sizes = [path.stat().st_size for path in folder.glob("[!.]*")]  # drafts come and go
     return Finding("kernel cache", f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB")
 
 

@@ -63,3 +63,12 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
         default=default_device(),
         help="cpu, cuda or cuda:N (default: the first GPU, if there is one)",
     )
+
+
+def add_jobs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--jobs",
+        type=positive,
+        default=os.cpu_count() or 1,
+        help="compilations at once (default: one a core)",
+    )

@@ -3,10 +3,13 @@
 import hashlib
 import logging
 import os
+import uuid
 from functools import cache
 from pathlib import Path
 
 from ..files import InUseError, replacing
+
+CURE = "set SAGEATTN256_CACHE in the environment to a folder that you can write"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # Cannot be created. A shared temporary folder would let other users plant kernels for us to run.
@@ -19,6 +22,20 @@ def directory() -> Path:
         return Path(os.environ.get("SAGEATTN256_CACHE") or default).expanduser()
     except RuntimeError:  # as in a container run under a bare user id
         return _NOWHERE
+
+
+def obstacle() -> str | None:
+    """Why nothing can be stored, if so."""
+    folder = directory()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        # On Windows, tempfile takes a denial for a name that is in use, and tries for hours.
+        probe = folder / f".{uuid.uuid4().hex}"
+        probe.write_bytes(b"")
+        probe.unlink()
+    except OSError as problem:
+        return f"{folder} cannot be written ({problem.strerror})"
+    return None
 
 
 def read(key: str) -> bytes | None:
@@ -53,8 +70,8 @@ def _digest(key: str, content: bytes) -> bytes:
 @cache
 def _warn_once(folder: Path, cause: str | None) -> None:
     logging.getLogger("sageattn256").warning(
-        "cannot write kernels to %s (%s), so each process compiles them again; "
-        "set SAGEATTN256_CACHE in the environment to a writable folder",
+        "cannot write kernels to %s (%s), so each process compiles them again; %s",
         folder,
         cause,
+        CURE,
     )

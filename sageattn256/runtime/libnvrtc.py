@@ -16,6 +16,7 @@ import torch
 from .. import cures
 from ..errors import SetupError
 
+_CHOICE = "SAGEATTN256_NVRTC"
 if sys.platform == "win32":
     _LIBRARY, _BUILTINS = "nvrtc64_{}0_0.dll", "nvrtc-builtins64_*.dll"
 else:
@@ -35,7 +36,14 @@ def load() -> ctypes.CDLL:
         except OSError as problem:
             causes.append(str(problem))
     package = "nvidia-cuda-nvrtc-cu12" if _majors() == ["12"] else "nvidia-cuda-nvrtc"
-    raise SetupError(f"NVRTC does not load ({causes[0]}); run: {cures.pip('install', package)}")
+    install = f"run: {cures.pip('install', package)}"
+    raise SetupError(f"NVRTC does not load ({causes[0]}); {cure(install)}")
+
+
+def cure(usual: str) -> str:
+    """Installing mends nothing while the user's own choice of library is in force."""
+    chosen = os.environ.get(_CHOICE)
+    return f"unset {_CHOICE}, or name another file than {chosen!r}" if chosen else usual
 
 
 def _majors() -> list[str]:
@@ -44,9 +52,9 @@ def _majors() -> list[str]:
 
 
 def _candidates() -> Iterator[Path]:
-    if chosen := os.environ.get("SAGEATTN256_NVRTC"):
+    if chosen := os.environ.get(_CHOICE):
         if not os.path.isfile(chosen):
-            raise SetupError(f"SAGEATTN256_NVRTC must name NVRTC's library file, got {chosen!r}")
+            raise SetupError(f"{_CHOICE} must name NVRTC's library file, got {chosen!r}")
         yield Path(chosen).absolute()
         return
     names = [_LIBRARY.format(major) for major in _majors()]

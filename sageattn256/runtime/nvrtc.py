@@ -42,22 +42,31 @@ class Binary:
 def version() -> tuple[int, int]:
     major, minor = ctypes.c_int(), ctypes.c_int()
     _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
-    _require((major.value, minor.value), OLDEST, "sageattn256", SetupError)
-    return major.value, minor.value
+    found = major.value, minor.value
+    if found < OLDEST:
+        raise SetupError(_too_old(found, OLDEST, "sageattn256"))
+    return found
+
+
+def describe() -> str:
+    """All that decides the machine code, besides the sources and a variant's macros."""
+    return " ".join(["NVRTC {}.{}".format(*version()), *_users_options()])
+
+
+def _users_options() -> list[str]:
+    return os.environ.get("SAGEATTN256_NVRTC_OPTIONS", "").split()
 
 
 def require(needed: tuple[int, int], subject: str) -> None:
     """Raise OldCompilerError, which names the subject, if NVRTC is older than that."""
-    _require(version(), needed, subject, OldCompilerError)
+    if version() < needed:
+        raise OldCompilerError(_too_old(version(), needed, subject))
 
 
-def _require(
-    found: tuple[int, int], needed: tuple[int, int], subject: str, error: type[SetupError]
-) -> None:
-    if found < needed:
-        have, need = ("{}.{}".format(*release) for release in (found, needed))
-        cure = cures.install_torch(f"a torch built for CUDA {need} or later")
-        raise error(f"{subject} needs NVRTC {need}, and this is {have}; {cure}")
+def _too_old(found: tuple[int, int], needed: tuple[int, int], subject: str) -> str:
+    have, need = ("{}.{}".format(*release) for release in (found, needed))
+    cure = libnvrtc.cure(cures.install_torch(f"a torch built for CUDA {need} or later"))
+    return f"{subject} needs NVRTC {need}, and this is {have}; {cure}"
 
 
 @cache
@@ -73,8 +82,7 @@ def build(name: str, target: str, defines: Sequence[str]) -> Binary:
     """The cubin of one source file: from the disk cache, or compiled and put there."""
     require(_FIRST_WITH_TARGET.get(target, OLDEST), target)
     options = [f"-arch={target}", "-std=c++17", "-default-device", "--ptxas-options=-v"]
-    options += [f"-D{define}" for define in defines]
-    options += os.environ.get("SAGEATTN256_NVRTC_OPTIONS", "").split()
+    options += [*(f"-D{define}" for define in defines), *_users_options()]
     key = hashlib.sha256(repr((name, options, version(), sources())).encode()).hexdigest()
     if stored := disk.read(key):
         log, _, cubin = stored.partition(b"\0")

@@ -50,7 +50,7 @@ def test_each_fault_of_the_installation_comes_with_its_cure(command, monkeypatch
     monkeypatch.setattr("sageattn256.cli.selftest.BACKENDS", ())
     status, out, _ = command(DOCTOR)
     assert status == 1 and "Problems found: 2" in out
-    for cure in ("variable SAGEATTN256_CACHE", "pip install the compiler", "CUDA build of torch"):
+    for cure in ("set SAGEATTN256_CACHE", "pip install the compiler", "CUDA build of torch"):
         assert cure in out
 
 

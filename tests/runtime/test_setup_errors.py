@@ -77,7 +77,8 @@ def test_a_chosen_nvrtc_is_used_or_refused_but_never_replaced(tmp_path, monkeypa
     assert f"library file, got {str(chosen)!r}" in complaint(libnvrtc.load.__wrapped__)
     chosen.write_text("not a library")
     assert list(libnvrtc._candidates()) == [chosen]
-    assert "does not load" in complaint(libnvrtc.load.__wrapped__)
+    message = complaint(libnvrtc.load.__wrapped__)
+    assert "does not load" in message and "unset SAGEATTN256_NVRTC" in message
 
 
 def test_old_nvrtc_names_both_versions(install):

@@ -39,6 +39,6 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
 def checked_plan(problem: Problem, variant: Variant) -> Launch:
     plan = partial(Plan, variant=variant)
     launch = plan(problem)  # first, so that a compiler's error is not taken for a wrong result
-    compiler = "NVRTC {}.{}".format(*nvrtc.version())
-    selfcheck.require(selfcheck.Subject(str(variant), compiler, variant.precision, plan), problem)
+    subject = selfcheck.Subject(str(variant), nvrtc.describe(), variant.precision, plan)
+    selfcheck.require(subject, problem)
     return launch

@@ -4,7 +4,6 @@ They hold for one model of GPU and one state of our sources. A damaged entry cou
 """
 
 import json
-import tempfile
 from dataclasses import asdict
 from functools import cache
 
@@ -38,23 +37,7 @@ def store(device: torch.device, calibration: Calibration) -> None:
     disk.write(_key(device), json.dumps(entries).encode())
     stored.cache_clear()
     if stored(device) != calibration:
-        raise _cannot_store()
-
-
-def check_writable() -> None:
-    """Raise OSError now where `store` would after a long wait."""
-    try:
-        disk.directory().mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=disk.directory()).close()
-    except OSError:
-        raise _cannot_store() from None
-
-
-def _cannot_store() -> OSError:
-    return OSError(
-        f"cannot store a calibration in {disk.directory()};"
-        " set the environment variable SAGEATTN256_CACHE to a folder that you can write"
-    )
+        raise OSError(f"cannot store a calibration in {disk.directory()}; {disk.CURE}")
 
 
 def _is_gpu(device: torch.device) -> bool:
