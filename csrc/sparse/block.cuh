@@ -1,9 +1,9 @@
-// Reductions and a sort over a block of any power of two of warps. Floats are summed in a fixed
-// order, and only integers atomically, so results repeat bit for bit.
+// Reductions and a partition over a block of any power of two of warps. Floats are summed in a
+// fixed order, and only integers atomically, so results repeat bit for bit.
 #pragma once
 #include "sparse/params.cuh"
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = MOST_THREADS;
 
 DEVICE int warp_index() { return threadIdx.x / 32; }
 DEVICE int warp_count() { return blockDim.x / 32; }
@@ -25,20 +25,23 @@ DEVICE float across_block(float x) {
 using Vector = float[kDirections];
 
 DEVICE void sum_across_block(Vector& x) {
-  __shared__ float of_warp[kMostThreads];
-  float own = scatter_across_lanes<Sum>(x);  // of element lane % 16, over half a warp
+  __shared__ float of_warp[kMostThreads / 32 * kDirections];
+  float own =
+      across_lanes<Sum, 32, kDirections>(scatter_across_lanes<Sum>(x));  // element lane % 16
   if (warp_count() > 1) {
-    of_warp[threadIdx.x] = own;
+    if (lane_index() < kDirections) of_warp[warp_index() * kDirections + lane_index()] = own;
     __syncthreads();
     own = 0;
-    UNROLL_BY(2)
-    for (int i = lane_index(); i < blockDim.x; i += 32) own += of_warp[i];
+    UNROLL_BY(4)
+    for (int i = lane_index(); i < warp_count() * kDirections; i += 32) own += of_warp[i];
     __syncthreads();
+    own = across_lanes<Sum, 32, kDirections>(own);
   }
-  own = across_lanes<Sum, 32, kDirections>(own);
   UNROLL
   for (int i = 0; i < kDirections; ++i) x[i] = __shfl_sync(kWholeWarp, own, i);
 }
+
+DEVICE int4* as_four(int* x) { return reinterpret_cast<int4*>(x); }
 
 // A lane's run of a histogram, with the total of all earlier bins for each.
 struct LaneBins {
@@ -48,7 +51,7 @@ struct LaneBins {
 
   static DEVICE int first() { return lane_index() * kCount; }
 
-  DEVICE explicit LaneBins(const int* histogram) {
+  DEVICE explicit LaneBins(int* histogram) {
     int own = 0;
     UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -64,84 +67,99 @@ struct LaneBins {
     UNROLL
     for (int i = 0; i < kCount; ++i) before[i] += through - own;
   }
-
-  static DEVICE int4* as_four(const int* x) { return reinterpret_cast<int4*>(const_cast<int*>(x)); }
 };
 
 // The block's histogram, then one for each warp.
-extern __shared__ __align__(16) int sort_counts[];
+extern __shared__ __align__(16) int bin_counts[];
 
-// The lanes that are `present` and have this lane's bin.
-DEVICE u32 lanes_with_same(u32 bin, bool present) {
-  u32 lanes = __ballot_sync(kWholeWarp, present);
-  UNROLL
-  for (int bit = 1; bit < kBins; bit *= 2) {
-    const u32 set = __ballot_sync(kWholeWarp, bin & bit);
-    lanes &= bin & bit ? set : ~set;
-  }
-  return lanes;
-}
-
-// A stable counting sort of a part's tokens into the head's order. Each warp takes a run of them.
-template <class TokenAt, class BinOf>
-DEVICE void sort_by_bin(const Head& head, Part part, TokenAt token_at, BinOf bin_of) {
-  constexpr int kBatch = 4;  // loads in flight
-  const int lane = lane_index(), run = 32 * ceil_div(part.end - part.start, blockDim.x);
-  const int start = part.start + warp_index() * run, end = min(start + run, part.end);
-  int* const own = sort_counts + (1 + warp_index()) * kBins;
-  u32* const staging = head.staging();  // a token, and its bin in the low byte
-
-  UNROLL
-  for (int i = 0; i < kBins; i += 32) own[i + lane] = 0;
-  __syncwarp();
-  ROLLED
-  for (int first = start; first < end; first += 32 * kBatch) {
-    u32 entry[kBatch];
-    UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int token = token_at(min(first + 32 * i + lane, end - 1));
-      entry[i] = token * kBins + bin_of(token);
-    }
-    UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + 32 * i + lane >= end) continue;
-      staging[first + 32 * i + lane] = entry[i];
-      atomicAdd(own + entry[i] % kBins, 1);
-    }
-  }
-  __syncthreads();
-
-  // Each warp's counts become the positions where its tokens go.
-  for (int bin = threadIdx.x; bin < kBins; bin += blockDim.x) {
-    int total = 0;
+// A stable partition of a part's tokens by their bins, into the head's order. Each warp takes a run
+// of them. Unlike a sort, it keeps tokens rising, so the next level's loads stay close together.
+class Partition {
+ public:
+  template <class TokenAt, class BinOf>
+  DEVICE Partition(const Head& head, Part part, TokenAt token_at, BinOf bin_of)
+      : order(head.order()), staging(head.staging()), part(part) {
+    const int length = 32 * ceil_div(part.end - part.start, blockDim.x);
+    run.start = part.start + warp_index() * length, run.end = min(run.start + length, part.end);
+    for (int i = 0; i < kBins; i += 128) *as_four(own() + i + 4 * lane_index()) = {};
+    __syncwarp();
+    for_each_entry(
+        [&](int position) {
+          const int token = token_at(position);
+          return token * kBins + bin_of(token);
+        },
+        [&](int position, u32 entry) {
+          if (position >= run.end) return;
+          staging[position] = entry;
+          atomicAdd(own() + entry % kBins, 1);
+        });
+    __syncthreads();
+    // Each warp's counts become those of all the warps before it.
     ROLLED
-    for (int warp = 1; warp <= warp_count(); ++warp) {
-      const int count = sort_counts[warp * kBins + bin];
-      sort_counts[warp * kBins + bin] = total, total += count;
+    for (int bin = 4 * threadIdx.x; bin < kBins; bin += 4 * blockDim.x) {
+      int4 total = {};
+      ROLLED
+      for (int warp = 1; warp <= warp_count(); ++warp) {
+        int4& counts = *as_four(bin_counts + warp * kBins + bin);
+        const int4 x = counts;
+        counts = total;
+        total = {total.x + x.x, total.y + x.y, total.z + x.z, total.w + x.w};
+      }
+      *as_four(bin_counts + bin) = total;
     }
-    sort_counts[bin] = total;
+    __syncthreads();
   }
-  __syncthreads();
-  const LaneBins bins(sort_counts);
-  UNROLL
-  for (int i = 0; i < bins.kCount; ++i) own[bins.first() + i] += part.start + bins.before[i];
-  __syncwarp();
 
-  ROLLED
-  for (int first = start; first < end; first += 32 * kBatch) {
-    u32 entry[kBatch];
+  DEVICE int count(int bin) const { return bin_counts[bin]; }
+
+  // The tokens of the lowest bins go before `cut`. In the bin that it divides, the first ones do.
+  DEVICE void split_at(int cut) const {
+    const LaneBins bins(bin_counts);
+    u32 whole_bins = 0, in_whole_bins = 0, earlier = 0;
     UNROLL
-    for (int i = 0; i < kBatch; ++i) entry[i] = staging[min(first + 32 * i + lane, end - 1)];
-    UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + 32 * i >= end) break;
-      const bool present = first + 32 * i + lane < end;
-      const u32 bin = entry[i] % kBins, same = lanes_with_same(bin, present);
-      const int position = own[bin] + __popc(same & ((1u << lane) - 1));
-      if (present) head.order()[position] = entry[i] / kBins;
-      __syncwarp();
-      if (same >> lane == 1) own[bin] = position + 1;  // the last of them
-      __syncwarp();
+    for (int i = 0; i < bins.kCount; ++i) {
+      if (bins.before[i] + bins.count[i] >= cut - part.start) continue;
+      whole_bins += 1, in_whole_bins += bins.count[i], earlier += own()[bins.first() + i];
+    }
+    const u32 divided = ptx::warp_sum(whole_bins);
+    const int places = cut - part.start - ptx::warp_sum(in_whole_bins);  // for the divided bin
+    int lower = ptx::warp_sum(earlier), equal = own()[divided];          // tokens so far
+
+    const u32 lanes_before = (1u << lane_index()) - 1;
+    for_each_entry(
+        [&](int position) { return staging[position]; },
+        [&](int position, u32 entry) {
+          const u32 bin = entry % kBins;
+          const u32 lower_lanes = __ballot_sync(kWholeWarp, bin < divided);
+          const u32 equal_lanes = __ballot_sync(kWholeWarp, bin == divided);
+          const int rank = equal + __popc(equal_lanes & lanes_before);
+          const int left = lower + __popc(lower_lanes & lanes_before) + min(rank, places);
+          const bool goes_left = bin < divided || (bin == divided && rank < places);
+          const int to = goes_left ? part.start + left : cut + position - part.start - left;
+          if (position < run.end) order[to] = entry / kBins;
+          lower += __popc(lower_lanes), equal += __popc(equal_lanes);
+        });
+  }
+
+ private:
+  int* order;
+  u32* staging;  // an entry is a token, with its bin in the low byte
+  Part part, run;
+
+  static DEVICE int* own() { return bin_counts + (1 + warp_index()) * kBins; }
+
+  // The whole warp visits together, so the last positions may lie beyond its run.
+  template <class Load, class Visit>
+  DEVICE void for_each_entry(Load load, Visit visit) const {
+    constexpr int kBatch = 4;  // loads in flight
+    ROLLED
+    for (int first = run.start; first < run.end; first += 32 * kBatch) {
+      u32 entry[kBatch];
+      UNROLL
+      for (int i = 0; i < kBatch; ++i)
+        entry[i] = load(min(first + 32 * i + lane_index(), run.end - 1));
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) visit(first + 32 * i + lane_index(), entry[i]);
     }
   }
-}
+};

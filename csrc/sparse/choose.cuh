@@ -51,18 +51,14 @@ struct PooledLogits : Product<kQueryPools> {
   PoolWeight weight[4];
 
   DEVICE PooledLogits(const Head& head, const PooledQueries& q, int first_pool) {
-    const float16* k[4];
+    const float16* const k = head.pooled_centred(first_pool + row(0), depth());
     UNROLL
-    for (int r = 0; r < 4; ++r) {
-      const int pool = first_pool + row(r);
-      k[r] = head.pooled_centred(min(pool, head.p.pools - 1)) + depth();
-      weight[r] = pool < head.p.pools ? head.pool_weight(pool) : PoolWeight{-infinity(), 0};
-    }
+    for (int r = 0; r < 4; ++r) weight[r] = (&head.pool_weight(first_pool + row(0)))[r];
     UNROLL_BY(4)
     for (int channel = 0; channel < kDim; channel += 32) {
       Halves rows[4];
       UNROLL
-      for (int r = 0; r < 4; ++r) rows[r] = load_halves(k[r] + channel);
+      for (int r = 0; r < 4; ++r) rows[r] = load_halves(k + pooled_offset(r, channel));
       add(rows, [&](int column) { return q[column] + channel; });
     }
   }
@@ -70,7 +66,7 @@ struct PooledLogits : Product<kQueryPools> {
 };
 
 // It computes the logits twice: for each pooled query's log-sum-exp, and then for its softmax.
-extern "C" __global__ void __launch_bounds__(kEstimateThreads)
+extern "C" __global__ void __launch_bounds__(kEstimateThreads, 3)
     estimate(const __grid_constant__ SelectionArguments p) {
   constexpr int kWarps = kEstimateThreads / 32, kColumns = kQueryPools * kEstimateRows;
   __shared__ alignas(16) PooledQueries q;

@@ -2,21 +2,23 @@
 #pragma once
 #include "sparse/block.cuh"
 
-// With a mask, one block sorts a KV head. Without, any number of them only count.
+// With a mask, one block takes a KV head. Without, any number of them only count.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     arrange(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
   const int first = p.first_dense_token, dense = p.dense_tokens;
-  int masked = 0;
+  auto token_at = [&](int i) { return i < dense ? first + i : i < first + dense ? i - dense : i; };
+  const int counted = p.mask ? dense : p.tokens;
+  for (int i = head.block * blockDim.x + threadIdx.x; i < counted; i += head.blocks * blockDim.x)
+    head.order()[i] = token_at(i);
+
+  Part unmasked = {dense, p.tokens};
   if (p.mask) {
-    auto rank = [&](int token) { return u32(token - first) < dense ? 0 : 1 + head.masked(token); };
-    sort_by_bin(head, {0, p.tokens}, [](int position) { return position; }, rank);
-    masked = sort_counts[2];
-  } else {
-    for (int i = head.block * blockDim.x + threadIdx.x; i < p.tokens; i += head.blocks * blockDim.x)
-      head.order()[i] = i < dense ? first + i : i < first + dense ? i - dense : i;
+    const Partition partition(head, unmasked, token_at, [&](int t) { return head.masked(t); });
+    unmasked.end -= partition.count(1);
+    partition.split_at(unmasked.end);
   }
-  if (head.block == 0 && threadIdx.x == 0) head.parts()[1] = {dense, p.tokens - masked};
+  if (head.block == 0 && threadIdx.x == 0) head.parts()[1] = unmasked;
 }
 
 // Where a part is cut, or its end if it lies within a pool.
@@ -45,7 +47,7 @@ DEVICE int dot(uint4 a, uint4 b) {
 
 // By power iteration from the sample that lies farthest out. Each thread brings two samples.
 DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
-  static_assert(kHalvingRounds <= 3, "a round multiplies by up to 2^30, and none normalizes");
+  static_assert(kHalvingRounds <= 3, "a round multiplies by up to 2^31, and none normalizes");
   Vector x[2], direction;
   auto mix = [&](float first, float second) {
     UNROLL
@@ -87,7 +89,7 @@ DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
   return make_uint4(word(0), word(1), word(2), word(3));
 }
 
-// One level of halving. A block sorts a part along its principal direction.
+// One level of halving. A block cuts a part across its principal direction.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     halve(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
@@ -113,5 +115,5 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   auto bin_of = [&](int token) {
     return min(max(int((dot(features[token], direction) - low) * scale), 0), kBins - 1);
   };
-  sort_by_bin(head, part, [&](int position) { return order[position]; }, bin_of);
+  Partition(head, part, [&](int position) { return order[position]; }, bin_of).split_at(cut);
 }

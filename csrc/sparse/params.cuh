@@ -2,7 +2,6 @@
 // sageattn256/backends/cuda/selection.py defines the macros, and backends/sparsity.py explains
 // them.
 #pragma once
-#include "ptx/sync.cuh"
 #include "rows.cuh"
 
 constexpr int kDim = HEAD_DIM;  // padded
@@ -12,6 +11,7 @@ using KType = K_TYPE;
 using VType = V_TYPE;
 
 constexpr int kPool = POOL, kDirections = DIRECTIONS, kSamples = DIRECTION_SAMPLES, kBins = BINS;
+constexpr int kQueryStride = QUERY_STRIDE;
 constexpr int kDirectionRounds = DIRECTION_ROUNDS, kHalvingRounds = HALVING_ROUNDS;
 constexpr float kFeatureRms = FEATURE_RMS, kVariancePower = VARIANCE_POWER;
 constexpr float kVarianceLimit = VARIANCE_LIMIT, kOutlierLog2 = OUTLIER_LOG2;
@@ -58,7 +58,7 @@ struct SelectionArguments {
   Directions* directions;
   uint4* features;  // INT8, by token
   float* logits;    // the mean query's in base 2, by token; -inf if masked
-  u32* staging;     // for sorting, by position
+  u32* staging;     // for a partition, by position
   Part* parts;      // a binary heap: the halves of part i are 2i and 2i + 1
   // Products of these two are logits in base 2.
   float16* pooled_centred;
@@ -70,13 +70,20 @@ struct SelectionArguments {
   int all_kv_heads;  // over the batch
   int kv_heads, heads_per_kv_head, tokens, head_dim;
   int first_dense_token, dense_tokens;
-  int pools, query_blocks, key_tiles, heap_size;
+  int pools, padded_pools;  // the latter are a multiple of 32
+  int query_blocks, key_tiles, heap_size;
   float density, scale_log2;
 };
 
 static_assert(sizeof(SelectionArguments) == PARAMS_BYTES && sizeof(Sample) == SAMPLE_BYTES &&
                   sizeof(Directions) == DIRECTIONS_BYTES,
               "selection.py disagrees about a size");
+
+// Pooled keys lie in the order in which a warp loads 32 of them by 32 channels for a Product.
+DEVICE u32 pooled_offset(u32 pool, u32 channel) {
+  const u32 square = pool / 32 * (kDim / 32) + channel / 32, row = pool % 4 * 8 + pool % 32 / 4;
+  return (square * 32 + row) * 32 + channel % 32;
+}
 
 // A block's KV head. Every grid has the same number of blocks for each.
 struct Head {
@@ -85,12 +92,9 @@ struct Head {
   i64 index;          // over the batch
   int b, kv_head;
 
-  // Waits first, since even a block with nothing to do must not end before the previous kernel.
   DEVICE explicit Head(const SelectionArguments& p) : p(p) {
     blocks = gridDim.x / p.all_kv_heads, block = blockIdx.x % blocks, index = blockIdx.x / blocks;
     b = u32(index) / p.kv_heads, kv_head = u32(index) % p.kv_heads;
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
   }
 
   // `member` counts the query heads that share this KV head.
@@ -112,13 +116,15 @@ struct Head {
   DEVICE Sample& queries() const { return p.samples[2 * index]; }
   DEVICE Sample& keys() const { return p.samples[2 * index + 1]; }
   DEVICE Directions& directions() const { return p.directions[index]; }
-  DEVICE float16* pooled_centred(int pool) const {
-    return p.pooled_centred + (index * p.pools + pool) * kDim;
+  DEVICE float16* pooled_centred(int pool, int channel) const {
+    return p.pooled_centred + index * p.padded_pools * kDim + pooled_offset(pool, channel);
   }
   DEVICE float16* pooled_q(int member, int pool) const {
     return p.pooled_q + (query_head(member) * p.pools + pool) * kDim;
   }
-  DEVICE PoolWeight& pool_weight(int pool) const { return p.pool_weights[index * p.pools + pool]; }
+  DEVICE PoolWeight& pool_weight(int pool) const {
+    return p.pool_weights[index * p.padded_pools + pool];
+  }
   DEVICE int* histogram(int member) const { return p.histograms + query_head(member) * kBins; }
   DEVICE u8* chosen(int member) const {
     return p.chosen + query_head(member) * p.query_blocks * p.key_tiles;

@@ -6,86 +6,82 @@
 constexpr int kOctets = kDim / 8;  // of a token
 constexpr int kSampleThreads = SAMPLE_THREADS, kProjectThreads = PROJECT_THREADS;
 
-// A thread takes eight channels of some of the tokens. It reads them anew for each statistic, from
-// the cache, since the registers do not hold them.
+// A thread holds eight channels of some of the tokens.
 template <class T, class HeadOf>
 DEVICE void take_sample(const Head& head, HeadOf head_of, const Strides& strides, Sample& sample) {
-  constexpr int kAtOnce = kSampleThreads / kOctets;
-  __shared__ i64 start[kSamples];
-  __shared__ float size_log2[kSamples];
-  __shared__ alignas(16) float sums[kAtOnce][kDim];
-  const int own = threadIdx.x, channel = own % kOctets * 8;
+  constexpr int kAtOnce = kSampleThreads / kOctets, kOwn = kSamples / kAtOnce;
+  __shared__ alignas(16) float sums[kSampleThreads / 32][kDim];
+  const int channel = threadIdx.x % kOctets * 8;
+  auto slot = [&](int j) { return threadIdx.x / kOctets + j * kAtOnce; };
   const Part part = head.parts()[1];
-  const int width = part.end > part.start ? head.p.head_dim : 0;
-  const T* const base = head_of(0);
-
-  if (own < kSamples) {
-    const int token = width ? head.order()[spaced(part, own, kSamples)] : 0;
-    start[own] = head_of(own % head.p.heads_per_kv_head) - base + token * strides.token;
-  }
-  __syncthreads();
-  auto for_each_slot = [&](auto visit) {
-    constexpr int kBatch = kSamples / kAtOnce < 8 ? kSamples / kAtOnce : 8;  // loads in flight
-    ROLLED
-    for (int first = own / kOctets; first < kSamples; first += kBatch * kAtOnce) {
-      Octet<T> x[kBatch];
+  int token[kOwn];
+  Octet<T> x[kOwn];
+  UNROLL
+  for (int j = 0; j < kOwn; ++j)
+    token[j] = part.end > part.start ? head.order()[spaced(part, slot(j), kSamples)] : -1;
+  UNROLL
+  for (int j = 0; j < kOwn; ++j)
+    x[j] = head.load(head_of(slot(j) % head.p.heads_per_kv_head), strides, token[j], channel);
+  // Each pass converts anew, since the registers would not hold floats.
+  auto for_each_token = [&](auto visit) {
+    UNROLL
+    for (int j = 0; j < kOwn; ++j) {
       UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        const Row<T> row(base + start[first + i * kAtOnce], strides.channel, channel, width);
-        x[i] = row.template load<false>();
-      }
-      UNROLL
-      for (int i = 0; i < kBatch; ++i) visit(first + i * kAtOnce, x[i]);
+      for (u32& word : x[j].words) ptx::pin(word);
+      visit(j, x[j]);
     }
   };
 
-  for_each_slot([&](int slot, const Octet<T>& x) {
+  static_assert(kOwn <= kOctets, "of the lanes that share tokens, lane j keeps token j's size");
+  float size_log2 = infinity();
+  for_each_token([&](int j, const Octet<T>& x) {
     float size = 0;
     UNROLL
     for (int i = 0; i < 8; ++i) size = ptx::max_nan(size, fabsf(x[i]));
     size = across_lanes<MaxNan, kOctets>(size);
-    if (channel == 0) size_log2[slot] = ptx::log2(size);
+    if (threadIdx.x % kOctets == j) size_log2 = ptx::log2(size);
   });
-  __syncthreads();
-  const float own_size = own < kSamples ? size_log2[own] : infinity();
-  const bool finite = fabsf(own_size) < infinity();
-  const float mean_size =
-      across_block<Sum>(finite ? own_size : 0) / fmaxf(across_block<Sum>(finite), 1);
-  const float typical = fminf(fmaxf(mean_size, -100), 100), largest = typical + kOutlierLog2;
-  const float kept = fmaxf(across_block<Sum>(own_size <= largest), 1);
+  const bool finite = fabsf(size_log2) < infinity();
+  const float sizes = across_block<Sum>(finite ? size_log2 : 0);
+  const float typical = fminf(fmaxf(sizes / fmaxf(across_block<Sum>(finite), 1), -100), 100);
   const float shrink = ptx::exp2(-typical);  // so that no square overflows
+  const bool usual = size_log2 <= typical + kOutlierLog2;
+  const float count = fmaxf(across_block<Sum>(usual), 1);
+  const u32 kept = __ballot_sync(kWholeWarp, usual) >> (lane_index() / kOctets * kOctets);
 
   float mean[8] = {};
-  for_each_slot([&](int slot, const Octet<T>& x) {
+  for_each_token([&](int j, const Octet<T>& x) {
     UNROLL
-    for (int i = 0; i < 8; ++i) mean[i] += size_log2[slot] <= largest ? x[i] * shrink : 0;
+    for (int i = 0; i < 8; ++i)
+      if (kept >> j & 1) mean[i] += x[i] * shrink;
   });
-  store_floats(sums[own / kOctets] + channel, mean);
+  UNROLL
+  for (float& own : mean) own = across_lanes<Sum, 32, kOctets>(own);
+  if (lane_index() < kOctets) store_floats(sums[warp_index()] + channel, mean);
   __syncthreads();
-  if (own < kDim) {
+  if (threadIdx.x < kDim) {
     float total = 0;
-    for (int i = 0; i < kAtOnce; ++i) total += sums[i][own];
-    sums[0][own] = total / kept;
+    for (const auto& of_warp : sums) total += of_warp[threadIdx.x];
+    sums[0][threadIdx.x] = total / count;
   }
   __syncthreads();
   load_floats(mean, sums[0] + channel);
-  auto centred = [&](int slot, const Octet<T>& x, int i) {
-    return size_log2[slot] <= largest ? x[i] * shrink - mean[i] : 0;
-  };
+  auto centred = [&](const Octet<T>& x, int i) { return x[i] * shrink - mean[i]; };
 
   float squares = 0;
-  for_each_slot([&](int slot, const Octet<T>& x) {
+  for_each_token([&](int j, const Octet<T>& x) {
     UNROLL
-    for (int i = 0; i < 8; ++i) squares += centred(slot, x, i) * centred(slot, x, i);
+    for (int i = 0; i < 8; ++i)
+      if (kept >> j & 1) squares += centred(x, i) * centred(x, i);
   });
-  const float spread = fmaxf(sqrtf(across_block<Sum>(squares) / kept), 0x1p-16f);
+  const float spread = fmaxf(sqrtf(across_block<Sum>(squares) / count), 0x1p-16f);
   const float inverse = 1 / spread;
-  for_each_slot([&](int slot, const Octet<T>& x) {
-    store_halves(sample.tokens[slot] + channel,
-                 to_halves([&](int i) { return centred(slot, x, i) * inverse; }));
+  for_each_token([&](int j, const Octet<T>& x) {
+    const Halves scaled = to_halves([&](int i) { return centred(x, i) * inverse; });
+    store_halves(sample.tokens[slot(j)] + channel, kept >> j & 1 ? scaled : Halves{});
   });
-  if (own < kDim) sample.offset[own] = -sums[0][own] * inverse;
-  if (own == 0) sample.spread = spread / shrink;
+  if (threadIdx.x < kDim) sample.offset[threadIdx.x] = -sums[0][threadIdx.x] * inverse;
+  if (threadIdx.x == 0) sample.spread = spread / shrink;
 }
 
 // A block for Q and one for K.
@@ -108,10 +104,8 @@ struct alignas(16) Vectors {
     UNROLL
     for (int i = 0; i < kDirections; ++i) x[i] = ptx::to_float(of[i][threadIdx.x]);
   }
-  DEVICE void set(const Vector& x) {
-    UNROLL
-    for (int i = 0; i < kDirections; ++i) of[i][threadIdx.x].bits = ptx::pack2<float16>(x[i], 0);
-    __syncthreads();
+  DEVICE void set(int i, float of_unit_vector) {
+    of[i][threadIdx.x].bits = ptx::pack2<float16>(of_unit_vector * kLength, 0);
   }
 };
 
@@ -125,22 +119,22 @@ DEVICE void multiply(Vectors& to, const Sample& sample, const Vectors& from) {
   Product<kDirections / 8> product;
   const int row = 32 * warp_index() + product.row(0);
   if (row < kRows) {
+    Halves rows[kDepth / 32][4];
     UNROLL
-    for (int depth = 0; depth < kDepth; depth += 32) {
-      const int own = depth + product.depth();
-      Halves rows[4];
-      UNROLL
-      for (int r = 0; r < 4; ++r) {
-        auto pair = [&](int i) {
-          const uint2 a = *reinterpret_cast<const uint2*>(sample.tokens[own + i] + row);
-          const uint2 b = *reinterpret_cast<const uint2*>(sample.tokens[own + i + 1] + row);
-          return __byte_perm(r < 2 ? a.x : a.y, r < 2 ? b.x : b.y, r % 2 ? 0x7632 : 0x5410);
-        };
-        if constexpr (kTransposed) rows[r] = make_uint4(pair(0), pair(2), pair(4), pair(6));
-        else rows[r] = load_halves(sample.tokens[row + r] + own);
-      }
-      product.add(rows, [&](int column) { return from.of[column] + depth; });
+    for (int i = 0; i < kDepth / 8; ++i) {
+      const int step = i / 4, r = i % 4, own = 32 * step + product.depth();
+      auto pair = [&](int j) {
+        const uint2 a = *reinterpret_cast<const uint2*>(sample.tokens[own + j] + row);
+        const uint2 b = *reinterpret_cast<const uint2*>(sample.tokens[own + j + 1] + row);
+        return __byte_perm(r < 2 ? a.x : a.y, r < 2 ? b.x : b.y, r % 2 ? 0x7632 : 0x5410);
+      };
+      if constexpr (kTransposed) rows[step][r] = make_uint4(pair(0), pair(2), pair(4), pair(6));
+      else rows[step][r] = load_halves(sample.tokens[row + r] + own);
     }
+    ptx::schedule_fence();  // all loads are in flight together
+    UNROLL
+    for (int step = 0; step < kDepth / 32; ++step)
+      product.add(rows[step], [&](int column) { return from.of[column] + 32 * step; });
     UNROLL
     for (int i = 0; i < kDirections / 4; ++i) {
       auto at = [&](int r) { return product.at(r, i / 2, i % 2) / kSampleNorm; };
@@ -151,45 +145,41 @@ DEVICE void multiply(Vectors& to, const Sample& sample, const Vectors& from) {
   __syncthreads();
 }
 
-// Gram-Schmidt. A thread has one element of each vector.
-DEVICE void orthonormalize(Vector& x, float length) {
-  UNROLL
+// Gram-Schmidt. A thread has one element of each vector. They move up by one in each step, so that
+// the loop stays rolled: code that runs only once is fetched from memory as it goes.
+DEVICE void orthonormalize(Vectors& vectors) {
+  Vector x, dots;
+  vectors.get(x);
+  ROLLED
   for (int i = 0; i < kDirections; ++i) {
-    Vector dots;
     UNROLL
-    for (int j = 0; j < kDirections; ++j) dots[j] = j < i ? 0 : x[i] * x[j];
+    for (int j = 0; j < kDirections; ++j) dots[j] = x[0] * x[j];
     sum_across_block(dots);
-    const float inverse = rsqrtf(fmaxf(dots[i], 1e-24f));
-    x[i] *= inverse;
+    const float inverse = rsqrtf(fmaxf(dots[0], 1e-24f)), unit = x[0] * inverse;
+    vectors.set(i, unit);
     UNROLL
-    for (int j = i + 1; j < kDirections; ++j) x[j] -= x[i] * (dots[j] * inverse);
-    x[i] *= length;
+    for (int j = 1; j < kDirections; ++j) x[j - 1] = x[j] - unit * (dots[j] * inverse);
   }
 }
 
 // A block for each KV head, with a thread for each sampled token.
-extern "C" __global__ void __launch_bounds__(kSamples)
+extern "C" __global__ void __launch_bounds__(kSamples, 1)
     find_directions(const __grid_constant__ SelectionArguments p) {
   __shared__ Vectors by_token, by_channel;
   const Head head(p);
   const Sample &q = head.queries(), &k = head.keys();
   const int own = threadIdx.x;
-  Vector x;
-  UNROLL
-  for (int i = 0; i < kDirections; ++i)
-    x[i] = own == i * (kSamples / kDirections) ? Vectors::kLength : 0;
+  for (int i = 0; i < kDirections; ++i) by_token.set(i, own == i * (kSamples / kDirections));
+  // A round goes from a mix of queries to one of keys, and back.
   ROLLED
-  for (int round = 0;; ++round) {
-    by_token.set(x);
-    multiply<true>(by_channel, q, by_token);
-    multiply<false>(by_token, k, by_channel);
-    if (round == kDirectionRounds) break;
-    multiply<true>(by_channel, k, by_token);
-    multiply<false>(by_token, q, by_channel);
-    by_token.get(x);
-    orthonormalize(x, Vectors::kLength);
+  for (int half = 0; half <= 2 * kDirectionRounds; ++half) {
+    __syncthreads();
+    multiply<true>(by_channel, half % 2 ? k : q, by_token);
+    multiply<false>(by_token, half % 2 ? q : k, by_channel);
+    if (half % 2) orthonormalize(by_token);
   }
 
+  Vector x;
   by_token.get(x);
   UNROLL
   for (int i = 0; i < kDirections; ++i) x[i] *= x[i];

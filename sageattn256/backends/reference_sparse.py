@@ -16,7 +16,7 @@ from torch.nn.functional import normalize, pad
 
 from .. import recipe
 from . import sparsity
-from .sparsity import BINS, DIRECTION_SAMPLES, DIRECTIONS, POOL, Selection, Sparsity
+from .sparsity import DIRECTION_SAMPLES, DIRECTIONS, POOL, Selection, Sparsity
 
 _TINY = torch.finfo(torch.float32).tiny
 
@@ -57,10 +57,11 @@ def select(
     pooled_k, pooled_v = (_nan_if_infinite((weights * pools(x)).sum(-2)) for x in (k, v))
     pooled_centred = (weights * pools(centred)).sum(-2)
 
-    even = pools(unmasked) / pools(unmasked).sum(-2, keepdim=True).clamp(min=1)
-    deviation = pools(centred) - (even * pools(centred)).sum(-2, keepdim=True)
-    variance = (even * deviation.square()).sum((-2, -1)).clamp(max=sparsity.VARIANCE_LIMIT)
-    pooled_q = (even[:, :, None] * pools(q)).sum(-2) * (scale * keys.spread)[:, :, None]
+    deviation = pools(centred) - _mean_of(pools(centred), pools(unmasked))
+    variance = _mean_of(deviation.square(), pools(unmasked)).sum((-2, -1))
+    step = sparsity.QUERY_STRIDE
+    pooled_q = _mean_of(pools(q)[..., ::step, :], pools(unmasked)[:, :, None, :, ::step])[..., 0, :]
+    pooled_q = pooled_q * (scale * keys.spread)[:, :, None]
     priority = estimate(pooled_q, pooled_centred, bias, variance, wanted)
     chosen = choose(priority, bounds[..., -1], wanted).flatten(1, 2)
     return Selection(order.int(), pooled_k.to(k_dtype), pooled_v.to(v_dtype), bias, chosen)
@@ -125,17 +126,14 @@ def halve(
     """Sort each part along its principal direction, and cut it in two."""
     tokens = _spaced(order, bounds, samples)
     x = features[:, :, None].take_along_dim(tokens[..., None], 3)
-    direction = principal_direction(x - x.mean(-2, keepdim=True))
-    low, high = (direction @ x.mT).aminmax(dim=-1)
+    directions = principal_direction(x - x.mean(-2, keepdim=True))[..., 0, :]
 
     position = torch.arange(order.shape[-1], device=order.device).expand_as(order).contiguous()
-    after = torch.searchsorted(bounds, position, right=True)  # this many bounds
-    part = (after - 1).clamp(0, bounds.shape[-1] - 2)[..., None]
-    direction, low, high = (x.take_along_dim(part, 2) for x in (direction[..., 0, :], low, high))
-    along = (features.take_along_dim(order[..., None], 2) * direction).sum(-1, keepdim=True)
-    bins = ((along - low) * BINS / (high - low + 0.01)).clamp(0, BINS - 1).long()[..., 0]
-    bins = bins.where((after > 0) & (after < bounds.shape[-1]), 0)  # dense and masked tokens stay
-    order = order.gather(-1, (after * BINS + bins).argsort(stable=True))
+    part = torch.searchsorted(bounds, position, right=True)
+    # Dense tokens lie before the first bound and masked ones after the last, and stay in place.
+    direction = pad(directions, (0, 0, 1, 1)).take_along_dim(part[..., None], 2)
+    along = (features.take_along_dim(order[..., None], 2) * direction).sum(-1).argsort(stable=True)
+    order = order.gather(-1, along.gather(-1, part.gather(-1, along).argsort(stable=True)))
 
     start, end = bounds[..., :-1], bounds[..., 1:]
     middle = end
@@ -167,7 +165,8 @@ def pool_weights(logits: Tensor) -> tuple[Tensor, Tensor]:
 def estimate(q: Tensor, k: Tensor, bias: Tensor, variance: Tensor, wanted: Sparsity) -> Tensor:
     """Each tile's priority, from pooled queries and keys. The last axes are blocks and tiles."""
     share = (q @ k[:, :, None].mT + bias[:, :, None, None]).softmax(-1)
-    harm = (share * variance[:, :, None, None] ** sparsity.VARIANCE_POWER).nan_to_num(0)
+    unlikeness = variance.clamp(max=sparsity.VARIANCE_LIMIT) ** sparsity.VARIANCE_POWER
+    harm = (share * unlikeness[:, :, None, None]).nan_to_num(0)
     by_block = _runs(harm, wanted.cta_q // POOL).sum(-2)
     return _runs(by_block.mT, wanted.cta_k // POOL).sum(-2).mT
 
@@ -204,7 +203,7 @@ def _runs(x: Tensor, length: int, fill: float = 0) -> Tensor:
 
 
 def _mean_of(x: Tensor, chosen: Tensor) -> Tensor:
-    return x.where(chosen, 0).sum(2, keepdim=True) / chosen.sum(2, keepdim=True).clamp(min=1)
+    return x.where(chosen, 0).sum(-2, keepdim=True) / chosen.sum(-2, keepdim=True).clamp(min=1)
 
 
 def _nan_if_infinite(x: Tensor) -> Tensor:

@@ -10,12 +10,14 @@ from typing import NamedTuple
 from torch import Tensor
 
 POOL = 32  # keys that one pooled key stands for
+QUERY_STRIDE = 4  # a pooled query is the mean of every fourth; all of them choose no better
 DIRECTIONS = 16  # that keys are projected on; 8 give a seventh more error
 DIRECTION_SAMPLES = 256  # tokens a KV head that the directions are found from
 DIRECTION_ROUNDS = 2  # of subspace iteration
 FEATURE_RMS = 32.0  # of the leading direction, in INT8
 HALVING_ROUNDS = 3  # of power iteration
-BINS = 256  # that tokens are sorted into at each halving
+MOST_PART_SAMPLES = 2048
+BINS = 256  # of the histograms from which the kernels take a median or a threshold
 # Pooling errs by a pool's weight and by how unlike its keys are. A tile's priority is its share of
 # the softmax times this power of their variance, which gives a quarter less error than 0 would.
 VARIANCE_POWER = 1.5
@@ -72,7 +74,7 @@ class Sparsity:
         samples, parts = [], [(len(self.dense_tokens), self.tokens)]
         while cuts := [(a, cut, b) for a, b in parts if (cut := self._middle(a, b)) < b]:
             largest = max(end - start for start, _, end in cuts)
-            samples.append(min(max(64, 1 << (largest // 4).bit_length()), 1024))
+            samples.append(min(max(64, 1 << (largest // 12).bit_length()), MOST_PART_SAMPLES))
             parts = [half for start, cut, end in cuts for half in ((start, cut), (cut, end))]
         return samples
 

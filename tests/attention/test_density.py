@@ -45,7 +45,7 @@ def test_the_output_and_the_lse_are_near_the_dense_ones(backend, head_dim):
     q, k, v = clustered(TOKENS, head_dim, heads=2, kv_heads=1)
     out, lse = backend.attend(q, k, v, density=DENSITY, return_lse=True)
     assert relative_error(out, backend.exact(q, k, v)) < CLUSTERED
-    assert (lse - exact_lse(q, k)).abs().mean() < 0.03
+    assert (lse - exact_lse(q, k)).abs().mean() < LSE_TOLERANCE
 
 
 @every_sparse_backend

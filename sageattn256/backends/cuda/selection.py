@@ -14,18 +14,19 @@ from ...errors import UnsupportedError
 from ...problem import Problem
 from ...runtime import driver, nvrtc
 from .. import sparsity
-from ..sparsity import BINS, DIRECTION_SAMPLES, DIRECTIONS, Selection, Sparsity
+from ..sparsity import BINS, DIRECTION_SAMPLES, DIRECTIONS, MOST_PART_SAMPLES, Selection, Sparsity
 from .structs import fields
 from .variants import Variant, dtype_name
 
 MOST_TOKENS = 2_000_000  # so that a head's tiles can be counted in 32 bits
 
 _THREADS = {"sample": 512, "project": 128, "pool": 128, "estimate": 128, "choose": 256}
-_ARRANGE_THREADS = 512
+_MOST_THREADS = MOST_PART_SAMPLES // 2  # of a partition
 _ESTIMATE_ROWS = 8  # query blocks that a block takes
 _CHOOSE_TILES = 16  # a thread
 _CONSTANTS = (
     "POOL",
+    "QUERY_STRIDE",
     "DIRECTIONS",
     "DIRECTION_SAMPLES",
     "DIRECTION_ROUNDS",
@@ -88,6 +89,7 @@ class SelectionVariant:
             "OUTLIER_LOG2": recipe.OUTLIER_LOG2,
             "COMMON_TILE": math.lcm(self.cta_q, self.cta_k),
             **{f"{kernel.upper()}_THREADS": count for kernel, count in _THREADS.items()},
+            "MOST_THREADS": _MOST_THREADS,
             "ESTIMATE_ROWS": _ESTIMATE_ROWS,
             "CHOOSE_TILES": _CHOOSE_TILES,
             "PARAMS_BYTES": ctypes.sizeof(_Params),
@@ -106,12 +108,16 @@ def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
 
 @cache
 def _functions(variant: SelectionVariant, device: int) -> dict[str, ctypes.c_void_p]:
-    sorting = dict.fromkeys(("arrange", "halve"), _sort_bytes(_ARRANGE_THREADS))
-    return driver.load(variant.build().cubin, device, dict.fromkeys(_KERNELS, 0) | sorting)
+    partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
+    return driver.load(variant.build().cubin, device, dict.fromkeys(_KERNELS, 0) | partitioning)
 
 
-def _sort_bytes(threads: int) -> int:
+def _partition_bytes(threads: int) -> int:
     return 4 * BINS * (1 + threads // 32)
+
+
+def _padded_pools(wanted: Sparsity) -> int:
+    return 32 * math.ceil(wanted.pools / 32)
 
 
 def _heap_size(wanted: Sparsity) -> int:
@@ -128,9 +134,9 @@ def _scratch(problem: Problem, wanted: Sparsity) -> dict[str, int]:
         "logits": 4 * wanted.tokens,
         "staging": 4 * wanted.tokens,
         "parts": 8 * _heap_size(wanted),
-        "pooled_centred": 2 * head_dim * wanted.pools,
+        "pooled_centred": 2 * head_dim * _padded_pools(wanted),
         "pooled_q": 2 * head_dim * wanted.pools * members,
-        "pool_weights": 8 * wanted.pools,
+        "pool_weights": 8 * _padded_pools(wanted),
         "histograms": 4 * BINS * members,
     }
 
@@ -157,6 +163,7 @@ def _describe(problem: Problem, wanted: Sparsity) -> _Params:
         first_dense_token=wanted.dense_tokens.start,
         dense_tokens=len(wanted.dense_tokens),
         pools=wanted.pools,
+        padded_pools=_padded_pools(wanted),
         query_blocks=wanted.query_blocks,
         key_tiles=wanted.key_tiles,
         heap_size=_heap_size(wanted),
@@ -179,21 +186,21 @@ def _launches(problem: Problem, wanted: Sparsity) -> list[tuple[str, int, int, i
     def launch(kernel: str, blocks: float, times: int = 1) -> tuple[str, int, int, int]:
         return kernel, math.ceil(blocks) * times, _THREADS[kernel], 0
 
-    def sorting(kernel: str, blocks: int, threads: int) -> tuple[str, int, int, int]:
-        return kernel, blocks, threads, _sort_bytes(threads)
+    def partitioning(kernel: str, blocks: int, threads: int) -> tuple[str, int, int, int]:
+        return kernel, blocks, threads, _partition_bytes(threads)
 
-    arranging = 1 if problem.mask else math.ceil(wanted.tokens / (8 * _ARRANGE_THREADS))
+    arranging = 1 if problem.mask else math.ceil(wanted.tokens / (8 * _MOST_THREADS))
     tiles = wanted.query_blocks * wanted.key_tiles
     return [
-        sorting("arrange", arranging, _ARRANGE_THREADS),
+        partitioning("arrange", arranging, _MOST_THREADS),
         launch("sample", 2),
         ("find_directions", 1, DIRECTION_SAMPLES, 0),
         launch("project", wanted.tokens / _THREADS["project"]),
         *(
-            sorting("halve", 1 << level, samples // 2)
+            partitioning("halve", 1 << level, samples // 2)
             for level, samples in enumerate(wanted.part_samples())
         ),
-        launch("pool", wanted.pools / (_THREADS["pool"] // 32)),
+        launch("pool", _padded_pools(wanted) / (_THREADS["pool"] // 32)),
         launch("estimate", wanted.query_blocks / _ESTIMATE_ROWS, members),
         launch("choose", tiles / (_CHOOSE_TILES * _THREADS["choose"]), members),
     ]
@@ -223,7 +230,6 @@ class Selector:
             driver.Step(functions[kernel], kv_heads * blocks, threads, shared_bytes)
             for kernel, blocks, threads, shared_bytes in _launches(problem, wanted)
         ]
-        self._overlap = torch.cuda.get_device_capability(problem.device)[0] >= 9
         self._chains: dict[int, driver.Chain] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
@@ -231,7 +237,8 @@ class Selector:
         device = self._problem.device
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         if stream not in self._chains:
-            self._chains[stream] = driver.Chain(self._steps, device.index, stream, self._overlap)
+            # Kernels that start early crowd onto the few free SMs, which costs more than it saves.
+            self._chains[stream] = driver.Chain(self._steps, device.index, stream, overlap=False)
         selection = self._allocate()
         # torch's allocator hands this out again only to later work on the same stream.
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
