@@ -45,9 +45,8 @@ DEVICE int dot(uint4 a, uint4 b) {
   return __dp4a(int(a.z), int(b.z), __dp4a(int(a.w), int(b.w), half));
 }
 
-// By power iteration from the sample that lies farthest out. Each thread brings two samples.
-DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
-  static_assert(kHalvingRounds <= 3, "a round multiplies by up to 2^31, and none normalizes");
+// From one cluster's centre to the other's, by 2-means. Each thread brings two samples.
+DEVICE uint4 two_means_direction(const uint4 (&samples)[2]) {
   Vector x[2], direction;
   auto mix = [&](float first, float second) {
     UNROLL
@@ -63,20 +62,13 @@ DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
   }
   const float share = ptx::reciprocal(2 * blockDim.x);
   mix(share, share);
-
-  float distance[2];  // the low bits tell the samples apart
   UNROLL
-  for (int s = 0; s < 2; ++s) {
-    UNROLL
-    for (int i = 0; i < kDirections; ++i) x[s][i] -= direction[i];
-    const u32 high = __float_as_uint(1 + dot(x[s], x[s])) & ~(2u * kMostThreads - 1);
-    distance[s] = __uint_as_float(high + 2 * threadIdx.x + s);
-  }
-  const float farthest = across_block<Max>(fmaxf(distance[0], distance[1]));
-  mix(distance[0] == farthest, distance[1] == farthest);
+  for (int i = 0; i < kDirections; ++i) x[0][i] -= direction[i], x[1][i] -= direction[i];
+
+  mix(threadIdx.x == 0, 0);
   ROLLED
   for (int round = 0; round < kHalvingRounds; ++round)
-    mix(dot(x[0], direction), dot(x[1], direction));
+    mix(dot(x[0], direction) > 0, dot(x[1], direction) > 0);
 
   float largest = 1e-24f;
   UNROLL
@@ -89,7 +81,7 @@ DEVICE uint4 principal_direction(const uint4 (&samples)[2]) {
   return make_uint4(word(0), word(1), word(2), word(3));
 }
 
-// One level of halving. A block cuts a part across its principal direction.
+// One level of halving. A block cuts a part in two, between its clusters.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     halve(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
@@ -103,13 +95,12 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
   const int* const order = head.order();
   const uint4* const features = head.features();
-  uint4 samples[2];
-  UNROLL
-  for (int s = 0; s < 2; ++s)
-    samples[s] = features[order[spaced(part, 2 * threadIdx.x + s, 2 * blockDim.x)]];
-  const uint4 direction = principal_direction(samples);
-
-  const float a = dot(samples[0], direction), b = dot(samples[1], direction);
+  // Loaded twice, the second time from the cache, since no registers are left to keep them.
+  auto sample = [&](int s) {
+    return features[order[spaced(part, 2 * threadIdx.x + s, 2 * blockDim.x)]];
+  };
+  const uint4 direction = two_means_direction({sample(0), sample(1)});
+  const float a = dot(sample(0), direction), b = dot(sample(1), direction);
   const float low = -across_block<Max>(-fminf(a, b)), high = across_block<Max>(fmaxf(a, b));
   const float scale = kBins * ptx::reciprocal(high - low + 1);
   auto bin_of = [&](int token) {

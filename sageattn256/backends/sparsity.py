@@ -15,7 +15,7 @@ DIRECTIONS = 16  # that keys are projected on; 8 give a seventh more error
 DIRECTION_SAMPLES = 256  # tokens a KV head that the directions are found from
 DIRECTION_ROUNDS = 2  # of subspace iteration
 FEATURE_RMS = 32.0  # of the leading direction, in INT8
-HALVING_ROUNDS = 3  # of power iteration
+HALVING_ROUNDS = 6  # of 2-means
 MOST_PART_SAMPLES = 2048
 BINS = 256  # of the histograms from which the kernels take a median or a threshold
 # Pooling errs by a pool's weight and by how unlike its keys are. A tile's priority is its share of
@@ -71,11 +71,13 @@ class Sparsity:
 
     def part_samples(self) -> list[int]:
         """For each level of halving, the tokens that a part's direction is found from."""
-        samples, parts = [], [(len(self.dense_tokens), self.tokens)]
+        samples, parts = [], {(len(self.dense_tokens), self.tokens)}
         while cuts := [(a, cut, b) for a, b in parts if (cut := self._middle(a, b)) < b]:
             largest = max(end - start for start, _, end in cuts)
             samples.append(min(max(64, 1 << (largest // 12).bit_length()), MOST_PART_SAMPLES))
-            parts = [half for start, cut, end in cuts for half in ((start, cut), (cut, end))]
+            halves = (half for start, cut, end in cuts for half in ((start, cut), (cut, end)))
+            # Parts that lie a whole largest unit apart are cut alike, so one stands for all.
+            parts = {(a % self.units[0], a % self.units[0] + b - a) for a, b in halves}
         return samples
 
     def _middle(self, start: int, end: int) -> int:

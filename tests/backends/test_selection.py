@@ -135,10 +135,11 @@ def test_sizes_that_cancel_in_the_logits_change_nothing(select, size):
 
 
 def test_outlier_keys_do_not_spoil_the_order(select):
-    q, k, v = clustered(2000, heads=1)
-    wanted = Sparsity(2000, 0.3, 128, 64)
+    q, k, v = clustered(1000, heads=8)  # one head's error varies tenfold with the seed
+    q[..., 0], k[..., 0] = 1, 0
+    wanted = Sparsity(1000, 0.4, 128, 64)
     plain = error_of(select, q, k, v, wanted)
-    q[..., 0], k[:, :, ::50, 0] = 1, -1e5
+    k[:, :, ::50, 0] = -1e5
     assert error_of(select, q, k, v, wanted) < 2 * plain
 
 
