@@ -4,11 +4,12 @@ Weights are random, so nothing is downloaded. They cost the same time as trained
 difference between the outputs says little about a trained model's pictures.
 """
 
+import fnmatch
 import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from ..table import render
 from ..timing import synchronize
 from .families import FAMILIES, Family, Inputs
 from .routing import DEFAULT, EFFICIENT, held_to
+from .settings import Row, Settings
 from .timing import describe
 
 
@@ -43,40 +45,50 @@ _PLAIN = (
     Step("Qwen-Image 1024 px", FAMILIES["Qwen-Image"], 64, 128, 6),
     Step("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 50),
     Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
-    Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 2),
+    Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 1),
 )
 _AURAFLOW, _, _IDEOGRAM, _FLUX, _, _SDXL, _, _WAN = _PLAIN
+_LARGE_SDXL = _SDXL._replace(name="SDXL 1536 px", side=192, pairs=6)  # not bound by the host
 STEPS = (
     *_PLAIN,
     *(
         step._replace(name=f"{step.name}, memory-efficient kernel", kernels=EFFICIENT)
-        for step in (_SDXL._replace(pairs=20), _FLUX, _AURAFLOW)
+        for step in (_SDXL._replace(pairs=20), _LARGE_SDXL, _FLUX, _AURAFLOW)
     ),
     *(step._replace(name=f"{step.name}, compiled", compiled=True) for step in (_FLUX, _AURAFLOW)),
     _WAN._replace(name=f"{_WAN.name}, density 0.2", density=0.2),
     *(
-        step._replace(name=f"{step.name}, LoRA training", train=True, pairs=2)
+        step._replace(name=f"{step.name}, LoRA training", train=True, pairs=step.pairs // 2)
         for step in (_AURAFLOW, _IDEOGRAM)
     ),
 )
 LORA_RANK = 16
 
 
-def measure(device: torch.device, steps: Iterable[Step] | None = None) -> list[dict[str, Any]]:
-    """One row a model. A model that fails, as one too large for the GPU does, gets an `error`."""
-    device = torch.device(device)
-    rows = []
-    for step in STEPS if steps is None else steps:
+def matching(patterns: Sequence[str]) -> list[Step]:
+    """The steps whose name fits one of these shell patterns, in any case. None means all."""
+    names = [step.name.lower() for step in STEPS]
+    found = {pattern: fnmatch.filter(names, pattern.lower()) for pattern in patterns or ["*"]}
+    for pattern, own in found.items():
+        if not own:
+            rows = "; ".join(step.name for step in STEPS)
+            raise ValueError(f"no row matches {pattern!r}. The rows are: {rows}")
+    return [step for step in STEPS if any(step.name.lower() in own for own in found.values())]
+
+
+def measure(settings: Settings, steps: Iterable[Step] | None = None) -> Iterator[Row]:
+    """One row a step. A model that fails, as one too large for the GPU does, gets an `error`."""
+    for step in matching(settings.models) if steps is None else steps:
         try:
-            rows.append({"model": step.name, **_measure(step, device)})
+            row = _measure(step, settings.device)
         except Exception as error:
-            rows.append({"model": step.name, "error": describe(error)})
+            row = {"error": describe(error)}
         gc.collect()
         torch.cuda.empty_cache()
-    return rows
+        yield {"model": step.name, **row}
 
 
-def report(rows: list[dict[str, Any]]) -> str:
+def report(rows: list[Row]) -> str:
     times = ("torch ms", "patched ms", "speed-up", "range")
     headers = ("model", *times, "quantized", "exact", "difference")
     table = [
@@ -108,7 +120,7 @@ def build(family: Family, device: torch.device) -> nn.Module:
         torch.set_default_dtype(default)
 
 
-def compare(exact: Callable[[], float], patched: Callable[[], float], pairs: int) -> dict[str, Any]:
+def compare(exact: Callable[[], float], patched: Callable[[], float], pairs: int) -> Row:
     """Run two functions that return their milliseconds in pairs, each going first in every other.
 
     A host's speed drifts by more than the patch costs, but hardly within a pair. So the speed-up is
@@ -151,6 +163,7 @@ def _lora_training(model: Any, inputs: Inputs) -> Callable[[], Tensor]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=0)
 
+    @torch.enable_grad()
     def step() -> Tensor:
         optimizer.zero_grad()
         model(**inputs, return_dict=False)[0].float().square().mean().backward()
@@ -160,7 +173,7 @@ def _lora_training(model: Any, inputs: Inputs) -> Callable[[], Tensor]:
     return step
 
 
-def _measure(step: Step, device: torch.device) -> dict[str, Any]:
+def _measure(step: Step, device: torch.device) -> Row:
     torch.manual_seed(0)
     # One model for both sides: Python runs a copy of a tree of modules at another speed.
     model = build(step.family, device)

@@ -20,6 +20,7 @@ class Settings:
     shapes: Sequence[Shape] = ()
     replay: Capture | None = None
     backend: str | None = None
+    models: Sequence[str] = ()  # patterns for the rows of the models suite
 
     def cases(self, default: Iterable[Shape]) -> Iterator[Capture]:
         """The user's inputs, else the suite's own. One at a time, as some take gigabytes."""

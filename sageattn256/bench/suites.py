@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from . import masks, overhead, reports, routing, sparse, speed, split, uneven
+from . import masks, models, overhead, reports, routing, sparse, speed, split, uneven
 from .compare import LONG_RUNS
 from .settings import Row, Settings
 from .shapes import GRID, MODELS
 
-EVERY_FLAG = ("shape", "replay", "backend")
+EVERY_FLAG = ("shape", "replay", "backend", "model")
 
 
 @dataclass(frozen=True)
 class Suite:
     measure: Callable[[Settings], Iterable[Row]]
     report: Callable[[list[Row]], str]
-    flags: tuple[str, ...] = EVERY_FLAG  # those that it honours
+    flags: tuple[str, ...] = ("shape", "replay", "backend")  # those that it honours
     plotted: bool = True
 
 
 def _imported_on_use(name: str) -> Suite:
-    """A suite that needs Triton or diffusers, and chooses its own sizes."""
+    """A suite that needs Triton, and chooses its own sizes."""
     module = partial(importlib.import_module, f".{name}", __package__)
     return Suite(
         lambda settings: module().measure(settings.device),
@@ -45,6 +45,6 @@ SUITES = {
     "backends": Suite(speed.each_backend, reports.by_contender),
     "precisions": Suite(speed.each_precision, reports.by_contender),
     "decode": _imported_on_use("decode"),
-    "models": _imported_on_use("models"),
+    "models": Suite(models.measure, models.report, flags=("model",), plotted=False),
     "split": Suite(split.measure, split.report, plotted=False),
 }

@@ -13,6 +13,7 @@ import torch
 from tqdm import tqdm
 
 from .. import backends, capture
+from ..bench import models
 from ..bench.results import Results
 from ..bench.settings import Settings
 from ..bench.shapes import Shape
@@ -51,6 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_argument(
         "--load", type=Path, metavar="JSON", help="print or plot saved results; measure nothing"
     )
+    parser.add_argument(
+        "--model",
+        action="extend",
+        nargs="+",
+        type=_model,
+        metavar="PATTERN",
+        help="only these rows of the models suite, such as 'Flux*' or '*compiled'",
+    )
     parser.add_argument("--backend", help="of sageattn (default: the best for the device)")
     add_device_argument(parser)
     parser.set_defaults(device=None)  # so that --load can refuse it
@@ -87,8 +96,16 @@ def _shape(text: str) -> Shape:
         raise argparse.ArgumentTypeError(error) from None
 
 
+def _model(pattern: str) -> str:
+    try:
+        models.matching([pattern])
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+    return pattern
+
+
 def _show_saved(args: argparse.Namespace) -> Results:
-    for flag in ("backend", "device", "json"):
+    for flag in ("backend", "device", "json", "model"):
         if getattr(args, flag):
             raise CommandError(f"--load measures nothing, so it takes no --{flag}")
     results = Results.load(args.load)
@@ -111,7 +128,7 @@ def _measure(args: argparse.Namespace) -> Results:
         replay = replace(
             replay, layer=f"{replay.layer or args.replay.name} {tuple(replay.q.shape)}"
         )
-    settings = Settings(args.device, args.shape or (), replay, args.backend)
+    settings = Settings(args.device, args.shape or (), replay, args.backend, args.model or ())
     on_gpu = args.device.type == "cuda"
     machine = torch.cuda.get_device_name(args.device) if on_gpu else f"{platform.machine()} CPU"
     results = Results(

@@ -218,6 +218,8 @@ def test_a_failing_suite_keeps_its_rows_and_the_other_suites(command, monkeypatc
         (f"{SHAPE} --suite decode", "decode suite takes no --shape"),
         ("--suite decode", "decode suite needs a GPU"),
         ("--suite models", "models suite needs a GPU"),
+        ("--suite models --model Flax", "no row matches 'Flax'. The rows are: AuraFlow"),
+        (f"{SHAPE} --model Flux*", "shapes suite takes no --model"),
         (f"{SHAPE} --suite overhead --plot out.png", "nothing to plot"),
         ("--replay missing", "missing"),
         ("--replay ..", "'..'"),

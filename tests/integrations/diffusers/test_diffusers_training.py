@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from sageattn256 import UnsupportedError, patch_diffusers, sageattn
 from sageattn256.accuracy import relative_error
 from sageattn256.bench import models
+from sageattn256.bench.settings import Settings
 from sageattn256.integrations.diffusers.layer import INNER_CHECKPOINT
 from sageattn256.router import SLOWER, Rival, Router, measure
 
@@ -148,7 +149,7 @@ def test_what_has_no_backward_pass_goes_to_torch():
 
 @pytest.mark.parametrize("name", ["AuraFlow", "Ideogram 4"])
 def test_the_benchmarks_training_step(fake_gpu, name):
-    [row] = models.measure(
-        torch.device("cpu"), [models.Step(name, TINY[name], 6, 8, 1, train=True)]
-    )
+    step = models.Step(name, TINY[name], 6, 8, 1, train=True)
+    with torch.no_grad():  # as the command runs its suites
+        [row] = models.measure(Settings(torch.device("cpu")), [step])
     assert row.get("quantized") and 0 < row["difference"] < 0.1, row
