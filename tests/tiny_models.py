@@ -82,7 +82,8 @@ def tiny(name, side=8, text=16, device="cpu", **changes):
 
 def step(model, inputs):
     with torch.no_grad():
-        return model(**inputs, return_dict=False)[0]
+        out = model(**inputs, return_dict=False)[0]
+    return torch.stack(out) if isinstance(out, list) else out  # Z-Image's is a list
 
 
 class Block(torch.nn.Module):

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from .clock import argument_reader
 
@@ -13,10 +13,20 @@ Span = tuple[int | None, int | None]  # a slice's ends
 NO_TEXT: Span = (0, 0)
 
 
+def _length(states: Tensor) -> int:
+    return states.shape[1]
+
+
+def _longest_caption(captions: list[Any]) -> int:
+    """Z-Image pads each to a multiple of 32. Nested lists are its omni mode, of another layout."""
+    return max(0 if isinstance(x, list) else 32 * math.ceil(len(x) / 32) for x in captions)
+
+
 class _Layout(NamedTuple):
     first: bool  # else last
     extra: int = 0  # learned tokens that the model adds
-    arguments: tuple[str, ...] = ("encoder_hidden_states",)  # each (batch, tokens, channels)
+    argument: str = "encoder_hidden_states"
+    tokens: Callable[[Any], int] = _length  # of that argument
 
 
 _LAYOUTS = {
@@ -25,14 +35,12 @@ _LAYOUTS = {
     "CogVideoXTransformer3DModel": _Layout(True),
     "Flux2Transformer2DModel": _Layout(True),
     "FluxTransformer2DModel": _Layout(True),
-    "HunyuanVideo15Transformer3DModel": _Layout(
-        False, arguments=("encoder_hidden_states", "encoder_hidden_states_2", "image_embeds")
-    ),
     "HunyuanVideoTransformer3DModel": _Layout(False),
     "Krea2Transformer2DModel": _Layout(True),
     "MochiTransformer3DModel": _Layout(False),
     "QwenImageTransformer2DModel": _Layout(True),
     "SD3Transformer2DModel": _Layout(False),
+    "ZImageTransformer2DModel": _Layout(False, argument="cap_feats", tokens=_longest_caption),
 }
 
 
@@ -45,15 +53,14 @@ def text_finder(denoiser: nn.Module) -> Callable[[Any, Any], Span] | None:
     layout = next((_LAYOUTS[name] for name in names if name in _LAYOUTS), None)
     if layout is None:
         return None
-    readers = [argument_reader(denoiser, name) for name in layout.arguments]
-    split_on_entry = "encoder_hidden_states" in (getattr(denoiser, "_cp_plan", None) or {}).get(
-        "", ()
-    )
+    read = argument_reader(denoiser, layout.argument)
+    plan = getattr(denoiser, "_cp_plan", None) or {}
+    split_on_entry = layout.argument in plan.get("", ())
     model = weakref.proxy(denoiser)
 
     def find(args: Any, kwargs: Any) -> Span:
-        found = (read(args, kwargs) for read in readers)
-        tokens = layout.extra + sum(x.shape[1] for x in found if x is not None)
+        text = read(args, kwargs)
+        tokens = layout.extra + (0 if text is None else layout.tokens(text))
         config = getattr(model, "_parallel_config", None)
         if (shared := getattr(config, "context_parallel_config", None)) and not split_on_entry:
             tokens = math.ceil(tokens / (shared.ulysses_degree * shared.ring_degree))

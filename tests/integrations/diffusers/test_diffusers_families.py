@@ -4,42 +4,38 @@ from dataclasses import replace
 
 import pytest
 import torch
-from tiny_models import CALLS, TINY, step, tiny
+from more_models import NAMES, any_model
+from tiny_models import CALLS, TINY, step
 
 from sageattn256 import patch_diffusers
 from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.bench import models
 from sageattn256.bench.families import Family
+from sageattn256.bench.settings import Settings
 from sageattn256.integrations.diffusers.hooks import intercept
 from sageattn256.router import NO_GPU
 
+CPU = Settings(torch.device("cpu"))
 
-@pytest.mark.parametrize("name", TINY)
-def test_every_call_runs_quantized_and_the_output_stays_close(name):
-    model, inputs = tiny(name)
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_call_is_found_and_quantizing_stays_close(name):
+    model, inputs, calls = any_model(name)
     exact = step(model, inputs)
     with patch_diffusers(model, always=True, strict=True) as patch:
-        out = step(model, inputs)
-    assert (patch.stats.quantized, patch.stats.exact) == (CALLS[name], {})
-    assert 0 < relative_error(out, exact) < 0.01
-    assert torch.equal(step(model, inputs), exact)
-
-
-@pytest.mark.parametrize("name", TINY)
-def test_calls_left_to_torch_give_the_same_bits(name):
-    model, inputs = tiny(name)
-    exact = step(model, inputs)
+        assert 0 < relative_error(step(model, inputs), exact) < 0.01
+    assert (patch.stats.quantized, patch.stats.exact) == (calls, {})
     with patch_diffusers(model) as patch:
         assert torch.equal(step(model, inputs), exact)
-    assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: CALLS[name]})
+    assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: calls})
 
 
-@pytest.mark.parametrize("name", ["Ideogram 4", "Qwen-Image"])
+@pytest.mark.parametrize("name", ["Ideogram 4", "Qwen-Image", "HunyuanVideo", "LTX-Video"])
 def test_the_models_mask_is_honoured(name):
     def without_mask(layer, q, k, v, *_):
         return exact_attention(q, k, v).float()
 
-    model, inputs = tiny(name, side=4)
+    model, inputs, _ = any_model(name)
     exact = step(model, inputs)
     with intercept(model, without_mask):
         cost_of_ignoring = relative_error(step(model, inputs), exact)
@@ -88,17 +84,28 @@ def test_the_benchmarks_models_make_the_published_calls(name, monkeypatch):
 
 
 def test_the_benchmark_keeps_its_other_rows_when_a_model_fails():
+    some = {name: TINY[name] for name in ("Flux", "Wan 14B")}
     steps = [
         models.Step("missing", Family("NoSuchModel", TINY["Flux"].inputs), 4, 8, 1),
-        *(models.Step(name, family, 4, 8, 1) for name, family in TINY.items()),
+        *(models.Step(name, family, 4, 8, 1) for name, family in some.items()),
     ]
-    failed, *rows = json.loads(json.dumps(models.measure(torch.device("cpu"), steps)))
+    failed, *rows = json.loads(json.dumps(list(models.measure(CPU, steps))))
     assert "NoSuchModel" in failed["error"]
-    assert [row.get("exact") for row in rows] == [{NO_GPU: CALLS[name]} for name in TINY], rows
+    assert [row.get("exact") for row in rows] == [{NO_GPU: CALLS[name]} for name in some], rows
     text = models.report([failed, *rows])
     assert "missing failed: AttributeError" in text
-    assert all(name in text for name in TINY)
+    assert all(name in text for name in some)
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_the_benchmarks_rows_are_chosen_by_pattern():
+    chosen = models.matching(["*compiled", "flux 1024 px"])
+    assert [(step.name[:4], step.compiled) for step in chosen] == [
+        ("Flux", False),
+        ("Flux", True),
+        ("Aura", True),
+    ]
+    assert models.matching([]) == list(models.STEPS)
 
 
 def test_the_benchmark_resolves_one_percent_on_a_host_that_drifts_and_stalls():
@@ -126,5 +133,5 @@ def test_the_benchmarks_torch_side_runs_without_the_patch():
         return TINY["Flux"].inputs(model, side, text)
 
     family = replace(TINY["Flux"], inputs=inputs)
-    models.measure(torch.device("cpu"), [models.Step("Flux", family, 4, 8, 2)])
+    list(models.measure(CPU, [models.Step("Flux", family, 4, 8, 2)]))
     assert seen == [False, True, True, False, False, True]
