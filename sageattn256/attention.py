@@ -12,6 +12,7 @@ from . import gradients, operator
 from .arguments import PACKED
 from .keywords import resolve
 from .sparse_arguments import BLOCK_SIZE, check_sparse
+from .tracing import is_recorded
 
 
 def sageattn(
@@ -147,14 +148,6 @@ def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[...
             differentiable |= gradients.wanted(name, x)
     if differentiable:
         return gradients.attention
-    if torch.compiler.is_compiling() or not plain or q.is_meta or _is_recorded():
+    if torch.compiler.is_compiling() or not plain or q.is_meta or is_recorded():
         return operator.attention
     return operator.run
-
-
-def _is_recorded() -> bool:
-    return (
-        torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )

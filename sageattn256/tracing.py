@@ -1,7 +1,9 @@
-"""Telling torch.compile about a function, without importing the compiler."""
+"""Dealing with torch's tracers, without importing the compiler."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -13,3 +15,8 @@ def trace_time(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_recorded() -> bool:
+    """Whether a dispatch mode, `torch.jit.trace` or a `torch.func` transform sees each operator."""
+    return _len_torch_dispatch_stack() > 0 or _is_tracing() or _are_functorch_transforms_active()

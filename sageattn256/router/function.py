@@ -39,8 +39,8 @@ def scaled_dot_product_attention(
     )
     if out is not None:
         return out
-    if scale is None and not enable_gqa:  # torch takes a while to parse keywords
-        return torch_attention(query, key, value, attn_mask, dropout_p, is_causal)
+    if attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa):
+        return torch_attention(query, key, value)  # torch takes a while to parse the others
     return torch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

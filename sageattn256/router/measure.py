@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from .. import sdpa
 from ..errors import SelfCheckError, UnsupportedError
 from ..timing import interleaved, mean_ms
+from ..tracing import is_recorded
 from . import store
 from .call import Call, Options, Request, Target, describe
 from .decision import Timing, why_dense
@@ -131,9 +132,8 @@ def _is_on() -> bool:
 
 
 def _may_time(device: torch.device) -> bool:
-    # A dispatch mode, such as a FLOP counter, or a tracer would record the timed calls too.
-    recorded = torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-    return _is_on() and not recorded and not is_capturing(device)
+    # A FLOP counter or a tracer would record the timed calls too.
+    return _is_on() and not is_recorded() and not is_capturing(device)
 
 
 def _sample_size(call: Call) -> tuple[int, int]:

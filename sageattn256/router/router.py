@@ -16,9 +16,9 @@ from ..recipe import Precision, check_options
 from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
 from . import measure, traced
 from .call import Options, Request, describe, find_target
-from .decision import Route, decide
+from .decision import SLOWER, Route, decide
 from .measure import TORCH, Rival
-from .run import quantized, report_broken
+from .run import Run, quantized, report_broken, runner
 
 MEMO_SIZE = 1024
 NO_SHAPE = "nested or 1-D tensors"
@@ -28,7 +28,7 @@ _OPTIONS = ("backend", "qk_dtype", "pv_dtype", "pv_accum_dtype")
 
 class _Entry(NamedTuple):
     tallies: Tallies
-    how: tuple[Request, Options] | None  # None leaves the call
+    run: Run | None = None  # None leaves the call
 
 
 class Router:
@@ -119,14 +119,12 @@ class Router:
                 query.shape,
                 key.shape,
                 query.dtype,
-                query.device,
                 attn_mask is None or (attn_mask.shape, attn_mask.dtype),
                 is_causal,
                 request,
                 rival.name,
                 _get_flash_sdp_enabled(),
                 _get_cudnn_sdp_enabled(),
-                autocast := _is_any_autocast_enabled(),
             )
             entry = self._memo.get(outline)
         except (RuntimeError, TypeError):  # no sizes, or symbolic ones
@@ -135,20 +133,19 @@ class Router:
             next(entry.tallies[layer])
             return None
 
-        # Quantizing must be right, so everything else that `describe` reads is part of its key.
+        # Quantizing must be right, so the rest of what `describe` reads is part of its key. Mixed
+        # devices are not: they are an error both here and in torch.
         tensors = query, key, value, attn_mask
         train = request.train and sdpa.may_get_gradients()
         obstacle = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, train)
         details = obstacle or (
             train,
+            query.device,
             value.shape,
             key.dtype,
             value.dtype,
-            key.device,
-            value.device,
-            attn_mask is None or attn_mask.device,
             enable_gqa,
-            autocast and sdpa.autocast_dtype(query.device),
+            _is_any_autocast_enabled() and sdpa.autocast_dtype(query.device),
         )
         entry = self._memo.get((outline, details))
         if entry is None:
@@ -156,19 +153,20 @@ class Router:
                 return self._leave_shapeless(layer, request)
             now = request._replace(train=train)
             route = self._decide(now, rival, tensors, is_causal, enable_gqa, obstacle)
-            entry = self._entry(route, layer, request, query.shape, key.shape[-2])
-            by_outline = entry.how is None and not (route.refused or self._strict or request.train)
+            entry = _Entry(self._tallies(route, layer, request, query.shape, key.shape[-2]))
+            if route.reason is None:
+                entry = entry._replace(run=runner(tensors, is_causal, *self._how(route, now)))
+            by_outline = self._outline_decides(route, request, query.dtype)
             if not (route.guessed and measure.is_capturing(query.device)):  # it can be timed later
                 self._remember(outline if by_outline else (outline, details), entry)
 
         result = None
-        if entry.how is not None:
-            cast = sdpa.autocast(*tensors) if autocast else tensors
+        if entry.run is not None:
             try:
-                result = quantized(cast, is_causal, scale, *entry.how)
+                result = entry.run(tensors, scale)
             except (UnsupportedError, SelfCheckError) as error:
                 route = self._failed(error)
-                entry = self._entry(route, layer, request, query.shape, key.shape[-2])
+                entry = _Entry(self._tallies(route, layer, request, query.shape, key.shape[-2]))
                 self._remember((outline, details), entry)
         next(entry.tallies[layer])
         return result
@@ -202,38 +200,34 @@ class Router:
             route = decide(call, request, target, self._strict, timing)
         return route
 
+    def _outline_decides(self, route: Route, request: Request, dtype: torch.dtype) -> bool:
+        """Whether every call with this outline may be left, and for this reason."""
+        if request.keep_exact is not None:
+            return True
+        # Autocast changes a float32 call's speed, and a backward pass any call's.
+        varies = dtype == torch.float32 or request.train
+        return route.reason == SLOWER and not (varies or self._strict)
+
     def _options_for(self, request: Request) -> Options:
         chosen = request.precision
         if chosen is None:
             return self._options
         return self._options[0], chosen.qk, chosen.pv, chosen.accum
 
-    def _entry(
-        self,
-        route: Route,
-        layer: str,
-        request: Request,
-        shape: tuple[int, ...],
-        keys: int,
-    ) -> _Entry:
+    def _tallies(
+        self, route: Route, layer: str, request: Request, shape: tuple[int, ...], keys: int
+    ) -> Tallies:
         how, detail = self._announce(route, layer, request, shape, keys)
         outcome = Outcome(tuple(shape), keys, how, detail, route.speedup, route.saved_ms)
-        return _Entry(
-            self._stats.tallies(outcome), None if route.reason else self._how(route, request)
-        )
+        return self._stats.tallies(outcome)
 
     def _how(self, route: Route, request: Request) -> tuple[Request, Options]:
-        return request if route.sparse else request._replace(density=None), self._options_for(
-            request
-        )
+        if not route.sparse:
+            request = request._replace(density=None)
+        return request, self._options_for(request)
 
     def _announce(
-        self,
-        route: Route,
-        layer: str,
-        request: Request,
-        shape: tuple[int, ...],
-        keys: int,
+        self, route: Route, layer: str, request: Request, shape: tuple[int, ...], keys: int
     ) -> tuple[str, str]:
         """The route in the report's words. A reason to leave the call is logged, or raised."""
         if route.reason is None:

@@ -1,14 +1,18 @@
 """Running a routed call quantized."""
 
 import logging
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from .. import sdpa
+from .. import operator, sdpa
 from ..attention import sageattn
 from ..errors import SelfCheckError
+from ..tracing import is_recorded
 from .call import Options, Request
 from .decision import BROKEN, Route
+
+Run = Callable[[sdpa.Tensors, float | None], Any]  # from the tensors and the scale
 
 logger = logging.getLogger("sageattn256")
 
@@ -41,6 +45,29 @@ def quantized(
     if request.return_lse:
         return result[0].reshape(shape), result[1].reshape(shape[:-1])
     return result.reshape(shape)
+
+
+def runner(tensors: sdpa.Tensors, causal: bool, request: Request, options: Options) -> Run:
+    """What runs eager calls like this one, autocast included."""
+
+    def in_general(tensors: sdpa.Tensors, scale: float | None) -> Any:
+        return quantized(sdpa.autocast(*tensors), causal, scale, request, options)
+
+    # The shortest calls that we win are bound by the host. The router has made `sageattn`'s checks
+    # already, so the plainest calls go straight to the operator's body.
+    def directly(tensors: sdpa.Tensors, scale: float | None) -> Any:
+        if is_recorded() or not (scale is None or type(scale) is float):
+            return in_general(tensors, scale)
+        q, k, v, mask = tensors
+        return operator.run(
+            q, k, v, mask, None, None, 0, 0, "HND", causal, scale, False, backend, qk, pv, accum
+        )[0]
+
+    backend, qk, pv, accum = options
+    causal, (query, key, _, _) = bool(causal), tensors
+    as_it_is = query.ndim == 4 and len(key) == len(query) and not sdpa.autocast_dtype(query.device)
+    special = request.return_lse or request.density or request.train or query.is_meta
+    return directly if as_it_is and not special else in_general
 
 
 def report_broken(error: SelfCheckError) -> Route:

@@ -10,7 +10,14 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from sageattn256 import SelfCheckError, SetupError, backends, sageattn, scaled_dot_product_attention
+from sageattn256 import (
+    SelfCheckError,
+    SetupError,
+    backends,
+    operator,
+    sageattn,
+    scaled_dot_product_attention,
+)
 from sageattn256 import stats as stats_module
 from sageattn256.recipe import Precision
 from sageattn256.router import SLOWER, Request, Rival, Router, call, forget, measure, run, tables
@@ -196,7 +203,7 @@ class TestFailures:
     @pytest.fixture
     def broken(self, fake_gpu, monkeypatch):
         kernel = mock.Mock(side_effect=SelfCheckError("report this"))
-        monkeypatch.setattr(run, "sageattn", kernel)
+        monkeypatch.setattr(operator, "run", kernel)
         monkeypatch.setattr(measure, "_time", REAL_TIME)
         monkeypatch.setattr(measure, "QUICKEST_MS", 0)
         run._warn_once.cache_clear()

@@ -22,10 +22,6 @@ class Layer(Attend):
         self.usual = usual
         self._stats = router.stats
 
-    @property
-    def label(self) -> str:
-        return self.family if is_dynamo_compiling() else self.name
-
     def enter_step(self, why_exact: str | None, dense: bool, text: tuple[Any, Any]) -> None:
         if why_exact is not None:
             self.request = Request(keep_exact=why_exact)

@@ -107,13 +107,16 @@ def patch_diffusers(
         router.refuse_precision_options()
         profile = as_profile(profile)
         profile.check(denoisers(pipe))
-        densities = getattr(profile, "densities", {})
+        densities = profile.densities
     _check_together(pipe, steps, density, densities, train)
-    density = check_density(density)
+    for_all = Request(density=check_density(density))
 
     def layer_for(name: str) -> Layer:
-        usual = Request() if profile is None else Request(*profile.choice(name))
-        usual = usual._replace(density=check_density(densities.get(name, density)))
+        usual = for_all
+        if profile is not None:
+            precision, why_exact = profile.choice(name)
+            own_density = check_density(densities.get(name, density))
+            usual = Request(precision, why_exact, density=own_density)
         return (TrainingLayer if train else Layer)(name, router, usual)
 
     return Patch(pipe, router.stats, layer_for, steps)

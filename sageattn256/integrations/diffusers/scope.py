@@ -41,6 +41,10 @@ class Attend:
         self.expects_call = False
         self.awaited: object = None
 
+    @property
+    def label(self) -> str:
+        return self.family if is_dynamo_compiling() else self.name
+
     def missed(self) -> None:
         """The layer has run without calling torch's attention."""
 
@@ -75,6 +79,8 @@ class _Trace(_State):
 
 
 DECLINE = Attend("", lambda *_, **__: None, Request())
+
+_NOTHING_SET = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False}  # as UNets call it
 
 _thread = _Thread()
 _trace = _Trace()
@@ -196,27 +202,20 @@ def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
     """
     exact = _exact(displaced)
 
-    def stand_in(*args: Any, **kwargs: Any) -> Tensor:
-        if is_dynamo_compiling():
-            note_call()
-            state, attend = _trace, current()
-        else:
-            state = _thread.state
-            if (attend := state.attend) is not None:
-                attend.awaited = None
+    def in_general(*args: Any, **kwargs: Any) -> Tensor:
+        note_call()
+        state = _trace if is_dynamo_compiling() else _thread.state
+        attend, outer = current(), state.attend
         overridden = has_torch_function((*args, *kwargs.values()))
         function = displaced if attend is None else exact
-        outer = state.attend
         try:
             if attend is not None and attend is not DECLINE:
                 state.attend = DECLINE  # the handler, or a wrapper, may call torch's attention
-                name = attend.family if state is _trace else attend.name
+                call = attend.label, attend.request, rival, *args
                 if overridden:
-                    out = slot.unobserved(
-                        attend.serve, (name, attend.request, rival, *args), kwargs
-                    )
+                    out = slot.unobserved(attend.serve, call, kwargs)
                 else:
-                    out = attend.serve(name, attend.request, rival, *args, **kwargs)
+                    out = attend.serve(*call, **kwargs)
                 if out is not None:
                     return out
             if overridden:
@@ -225,4 +224,21 @@ def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
         finally:
             state.attend = outer
 
-    return stand_in
+    def stand_in(*args: Any, **kwargs: Any) -> Tensor:
+        """Passing a UNet's keywords on, and torch's parsing them, would double the patch's cost."""
+        if (
+            is_dynamo_compiling()
+            or not (kwargs.get("attn_mask") is None and kwargs == _NOTHING_SET and len(args) == 3)
+            or has_torch_function(args)
+            or (attend := (state := _thread.state).attend) is None
+        ):
+            return in_general(*args, **kwargs)
+        query, key, value = args
+        try:
+            state.attend, attend.awaited = DECLINE, None
+            out = attend.serve(attend.name, attend.request, rival, query, key, value)
+        finally:
+            state.attend = attend
+        return torch_attention(query, key, value) if out is None else out
+
+    return stand_in if exact is torch_attention else in_general

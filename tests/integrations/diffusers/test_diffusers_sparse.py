@@ -5,27 +5,28 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.nn.functional as F
+from more_models import NAMES, any_model
 from tiny_models import Block, step, tiny
 
-from sageattn256 import patch_diffusers, sageattn
-from sageattn256.integrations.diffusers.hooks import intercept
-from sageattn256.integrations.diffusers.text import text_finder
-from sageattn256.router import SLOWER, Router, run
+from sageattn256 import operator, patch_diffusers, sageattn
+from sageattn256.router import SLOWER, Router
+from sageattn256.sparse_arguments import Sparse
 
 X = torch.randn(1, 1, 600, 32, generator=torch.Generator().manual_seed(0))
+# These have their text in cross-attention, or a mask that rules `density` out.
+NO_TEXT_FOUND = ("Wan 14B", "LTX-Video", "SDXL", "SD 1.5", "Ideogram 4", "HunyuanVideo 1.5")
 
 
 @pytest.fixture
 def kernel(monkeypatch):
-    """Stands in for `sageattn`, and notes what it is asked for."""
-    noted = mock.Mock(side_effect=lambda q, *_, **__: torch.zeros_like(q))
-    monkeypatch.setattr(run, "sageattn", noted)
+    """Stands in for the operator, and notes what it is asked for."""
+    noted = mock.Mock(side_effect=lambda q, *_: (torch.zeros_like(q), None))
+    monkeypatch.setattr(operator, "run", noted)
     return noted
 
 
 def asked(kernel, name):
-    return [call.kwargs[name] for call in kernel.call_args_list]
+    return [getattr(Sparse(*call.args[16:]), name) for call in kernel.call_args_list]
 
 
 @pytest.mark.parametrize("compiled", [None, {}, {"dynamic": True}])
@@ -81,32 +82,18 @@ def test_a_call_that_cannot_be_sparse_is_quantized_and_says_why(fake_gpu, keys, 
     assert str(router.stats).endswith(shown)
 
 
-@pytest.mark.parametrize(("name", "text"), [("Flux", 6), ("Qwen-Image", 6), ("AuraFlow", 14)])
-def test_a_joint_models_text_stays_dense(kernel, name, text):
-    model, inputs = tiny(name, side=4, text=6)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in NO_TEXT_FOUND])
+def test_a_joint_models_text_stays_dense(kernel, name):
+    """With attention's output at zero, the text is what the image has no effect on."""
+    model, inputs, _ = any_model(name)
     with patch_diffusers(model, always=True, density=0.2):
         step(model, inputs)
-    assert asked(kernel, "dense_tokens") == kernel.call_count * [slice(0, text)] != []
-
-    def first_values():
-        seen = []
-        with intercept(model, lambda _, q, k, v, *rest: seen.append(v)):
-            step(model, inputs)
-        return seen[0]
-
-    before = first_values()
-    inputs["hidden_states"] += 1
-    changed = (first_values() != before).any(-1)[0, 0]
-    assert changed.tolist() == text * [False] + 16 * [True]
-
-
-def test_text_at_the_end_is_counted_from_the_end():
-    class SD3Transformer2DModel(torch.nn.Module):
-        def forward(self, hidden_states, encoder_hidden_states):
-            return F.scaled_dot_product_attention(*3 * [hidden_states])
-
-    assert text_finder(SD3Transformer2DModel())((X, torch.zeros(1, 7, 4)), {}) == (-7, None)
-    assert text_finder(Block()) is None
+        before, sparse = kernel.call_args.args[2], Sparse(*kernel.call_args.args[16:])
+        inputs["x" if name == "Z-Image" else "hidden_states"] += 1
+        step(model, inputs)
+    is_text = (kernel.call_args.args[2] == before).all(-1)[0, 0]
+    dense = range(len(is_text))[sparse.dense_start : sparse.dense_stop]
+    assert list(dense) == is_text.nonzero().flatten().tolist() != []
 
 
 def test_compiled_blocks_follow_the_prompts_length():
