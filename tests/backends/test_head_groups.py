@@ -7,9 +7,9 @@ import torch
 from support import assert_close, coin, every_kernel, qkv
 
 from sageattn256 import arguments, operator, sageattn_varlen
-from sageattn256.backends import head_groups, reference
-from sageattn256.problem import Tensors
-from sageattn256.recipe import Precision
+from sageattn256.accuracy import exact_attention
+from sageattn256.backends import head_groups
+from sageattn256.problem import Tensors, views
 
 
 def bytes_for(heads_that_fit):
@@ -35,6 +35,17 @@ def test_groups_are_few_even_and_cover_each_head_once(fit, sizes):
     assert (covered == 1).all()
 
 
+def in_float64(problem):
+    """Not the reference: torch orders its sums by the shape, which tips some roundings to INT8."""
+
+    def launch(tensors):
+        q, k, v, out, lse, mask, *_ = views(problem, tensors)
+        out.copy_(exact_attention(q, k, v, attn_mask=mask))
+        lse.copy_(out[..., 0])  # any value that tells the rows apart
+
+    return launch
+
+
 @pytest.mark.parametrize("fit", [1, 2, 3])
 @pytest.mark.parametrize("mask_shape", [(333,), (2, 1, 150, 333), (6, 1, 333)], ids=str)
 def test_groups_give_the_whole_calls_result(fit, mask_shape):
@@ -44,11 +55,8 @@ def test_groups_give_the_whole_calls_result(fit, mask_shape):
     mask = coin(*mask_shape)
     results = []
     for heads_that_fit in (fit, 6):
-        launch = head_groups.bounded(
-            described(q, k, v, mask),
-            bytes_for(heads_that_fit),
-            lambda part: reference.prepare(part, Precision()),
-        )
+        problem = described(q, k, v, mask)
+        launch = head_groups.bounded(problem, bytes_for(heads_that_fit), in_float64)
         results.append((torch.zeros_like(q), torch.zeros(q.shape[:3])))
         launch(Tensors(q, k, v, *results[-1], mask))
     torch.testing.assert_close(*results)
