@@ -14,11 +14,15 @@ def pytest_configure(config):
     config.pluginmanager.register(RootIsNoPackage())  # this file's own hooks end at its folder
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    skipped = {}
     if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+        skipped["gpu"] = "needs an NVIDIA GPU"
+    if "matrix" not in config.option.markexpr:
+        skipped["matrix"] = "left to make kernels, or -m matrix"
+    for item in items:
+        for marker in filter(item.get_closest_marker, skipped):
+            item.add_marker(pytest.mark.skip(reason=skipped[marker]))
 
 
 @pytest.fixture(autouse=True)
