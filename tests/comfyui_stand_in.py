@@ -12,9 +12,10 @@ from sageattn256.integrations.comfyui import SLOT
 
 # What ComfyUI's default attention function returns here, and what its way to torch's does.
 OWN, TORCH = torch.zeros(()), torch.ones(())
+PROMPT = torch.zeros(1, 24, 8)
 
 
-def _reading_the_slot(func):
+def reading_the_slot(func):
     def wrapper(*args, **kwargs):
         override = (kwargs.get("transformer_options") or {}).get(SLOT)
         if override is None or kwargs.get("_inside_attn_wrapper"):
@@ -30,8 +31,8 @@ def attention_own(*args, **kwargs):
 
 
 attention_module = ModuleType("comfy.ldm.modules.attention")
-attention_module.optimized_attention = _reading_the_slot(attention_own)
-attention_module.attention_pytorch = _reading_the_slot(lambda *args, **kwargs: TORCH)
+attention_module.optimized_attention = reading_the_slot(attention_own)
+attention_module.attention_pytorch = reading_the_slot(lambda *args, **kwargs: TORCH)
 
 
 @pytest.fixture(autouse=True)
@@ -66,7 +67,7 @@ class BaseModel:
     def __init__(self):
         self.diffusion_model, self.current_patcher = Net(), None
 
-    def apply_model(self, body, transformer_options):
+    def apply_model(self, body, transformer_options, c_crossattn=None):
         return self.diffusion_model(body, transformer_options)
 
 
@@ -107,7 +108,7 @@ class Model:
 
     def apply(self, body, **options):
         options = self.model_options["transformer_options"] | options
-        return self.model.apply_model(body, transformer_options=options)
+        return self.model.apply_model(body, transformer_options=options, c_crossattn=PROMPT)
 
     def forward(self, body, **options):
         with self.running():

@@ -10,6 +10,7 @@ from sageattn256.integrations.comfyui import patch_comfyui
 from .host import CATEGORY, FOLDER, Panel
 
 NONE, AUTO = "none", "auto"
+FIRST_FIFTH = -1
 
 
 def _steps(tooltip: str) -> tuple[str, dict[str, Any]]:
@@ -82,6 +83,26 @@ class SageAttn256:
                         " block of every list in the model; single_blocks.3 means just one.",
                     },
                 ),
+                "density": (
+                    "FLOAT",
+                    {
+                        "default": 1.0,
+                        "min": 0.01,
+                        "max": 1.0,
+                        "step": 0.01,
+                        "tooltip": "Sparse attention, for video: this share of it is computed in"
+                        " full. 1 is off. Lower is faster and less accurate; try 0.3.",
+                    },
+                ),
+                "dense_first_steps": (
+                    "INT",
+                    {
+                        "default": FIRST_FIFTH,
+                        "min": FIRST_FIFTH,
+                        "max": 10000,
+                        "tooltip": "Steps at the start that use no density. -1 is the first fifth.",
+                    },
+                ),
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
@@ -104,6 +125,8 @@ class SageAttn256:
         node_id: str,
         denoiser: str = "",
         exact_blocks: str = "",
+        density: float = 1.0,
+        dense_first_steps: int = FIRST_FIFTH,
     ) -> tuple[Any]:
         path = None if profile == NONE else folder_paths.get_full_path_or_raise(FOLDER, profile)
         patched = patch_comfyui(
@@ -112,6 +135,8 @@ class SageAttn256:
             exact_first_steps=exact_first_steps,
             exact_last_steps=exact_last_steps,
             exact_blocks=exact_blocks,
+            density=density,
+            dense_first_steps=None if dense_first_steps == FIRST_FIFTH else dense_first_steps,
             profile=path,
             denoiser=denoiser.strip() or None,
             on_report=Panel(node_id).show,

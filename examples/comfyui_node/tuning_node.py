@@ -62,11 +62,27 @@ class SageAttn256Tune:
                     },
                 ),
             },
+            "optional": {
+                "sparse": (
+                    "BOOLEAN",
+                    {
+                        "default": False,
+                        "tooltip": "Also choose a density for each layer, as for video. That"
+                        " usually needs a larger budget.",
+                    },
+                ),
+            },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
 
     def patch(
-        self, model: Any, name: str, max_error_percent: float, always: bool, node_id: str
+        self,
+        model: Any,
+        name: str,
+        max_error_percent: float,
+        always: bool,
+        node_id: str,
+        sparse: bool = False,
     ) -> tuple[Any]:
         folder, stem = Path(folder_paths.get_folder_paths(FOLDER)[0]), _stem(name)
         _check_can_save(folder)
@@ -87,7 +103,9 @@ class SageAttn256Tune:
             except OSError as error:  # raising would cost the user the sampled latent too
                 warn(f"Cannot save in {folder}: {error}")
 
-        return (tune_comfyui(model, save, warn, max_error_percent / 100, always=always),)
+        return (
+            tune_comfyui(model, save, warn, max_error_percent / 100, always=always, sparse=sparse),
+        )
 
 
 def _stem(name: str) -> str:

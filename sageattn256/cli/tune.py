@@ -24,6 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="quantize within the budget even where exact attention is faster, as on a CPU",
     )
+    parser.add_argument(
+        "--sparse", action="store_true", help="also choose a density for each layer, as for video"
+    )
     parser.add_argument("--backend", help="as in sageattn (default: the best for the device)")
     parser.add_argument(
         "--out",
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
             lambda: generate(pipe, args),
             args.max_error,
             always=args.always,
+            sparse=args.sparse,
             backend=args.backend,
             capture=args.capture is not None,
         )

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from ..profile import EXACT
+from ..profile import EXACT, spell
 from ..recipe import Precision
 
 # A choice may use this share of the budget: on DDPM, a layer's largest error differs by about
@@ -13,6 +14,18 @@ BUDGET_SHARE = 2 / 3
 TIE = 1.02
 # The reference backend's times say nothing of a GPU's. Every GPU has these two, fastest first.
 PORTABLE = (Precision("int8", "int8", "fp32"), Precision("int8", "fp16", "fp32"))
+DENSITIES = (0.1, 0.2, 0.3, 0.5)  # that are tried when asked for, fastest first
+
+
+class Sparse(NamedTuple):
+    precision: Precision
+    density: float
+
+    def __str__(self) -> str:
+        return spell(*self)
+
+
+Choice = Precision | Sparse
 
 
 def qualifies(error: float, max_error: float) -> bool:
@@ -21,16 +34,17 @@ def qualifies(error: float, max_error: float) -> bool:
 
 @dataclass
 class Layer:
-    """`errors` holds each precision's largest; `total_ms`, its time over the whole generation."""
+    """`errors` holds each choice's largest; `total_ms`, its time over the whole generation."""
 
-    errors: dict[Precision, float] = field(default_factory=dict)
+    errors: dict[Choice, float] = field(default_factory=dict)
     total_ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     calls: float = 0.0
     backend: str = ""
     unsupported: str = ""
+    can_be_sparse: bool = False
 
     def add(
-        self, backend: str, errors: dict[Precision, float], ms: dict[str, float], calls: float
+        self, backend: str, errors: dict[Choice, float], ms: dict[str, float], calls: float
     ) -> None:
         """Take in this many calls of one kind, with their errors if those were measured."""
         self.backend = backend
@@ -40,17 +54,24 @@ class Layer:
         for name, time in ms.items():
             self.total_ms[name] += time * calls
 
-    def ms(self, choice: Precision | None) -> float:
+    def ms(self, choice: Choice | None) -> float:
         """The mean time of a call."""
         return self.total_ms[str(choice or EXACT)] / self.calls
 
-    def choose(self, max_error: float, always: bool) -> tuple[Precision | None, str]:
-        """The fastest precision that is accurate enough, or None and why."""
+    @property
+    def candidates(self) -> dict[Choice, float]:
+        """`errors`, without the densities if no call could take one."""
+        errors = self.errors.items()
+        return {c: error for c, error in errors if self.can_be_sparse or not isinstance(c, Sparse)}
+
+    def choose(self, max_error: float, always: bool) -> tuple[Choice | None, str]:
+        """The fastest choice that is accurate enough, or None and why."""
         if not self.errors:
             return None, self.unsupported or "not called in the second run"
-        accurate = [p for p, error in self.errors.items() if qualifies(error, max_error)]
+        accurate = [p for p, error in self.candidates.items() if qualifies(error, max_error)]
         if self.backend == "reference":
-            accurate = [p for p in PORTABLE if p in accurate][:1]
+            sparse = [p for p in accurate if isinstance(p, Sparse)]
+            accurate = [p for p in (*sparse, *PORTABLE) if p in accurate][:1]
         if not accurate:
             return None, "over the budget"
         fastest = min(map(self.ms, accurate))

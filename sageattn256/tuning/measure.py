@@ -3,7 +3,8 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 import torch.nn.functional as F
@@ -11,19 +12,25 @@ from torch import Tensor
 
 from .. import backends, sdpa
 from ..accuracy import exact_attention, relative_error
+from ..attention import sageattn
 from ..capture import Capture
 from ..errors import UnsupportedError
+from ..integrations.steps import Steps
 from ..profile import EXACT
 from ..recipe import Precision
 from ..router import Router
 from ..timing import interleaved
-from .layer import Layer
+from .layer import DENSITIES, Choice, Layer, Sparse
 from .survey import Kind, Sdpa
 
 # float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
 CHECKED_ROWS = 512
 # Some video models put frames or pixels in the batch, so it is sampled too: this many rows a head.
 ROWS_IN_BATCH = 2048
+# Densities are judged as the hosts use them by default: not in the first steps.
+_STEPS = Steps()
+
+Step = tuple[int, int]  # its number from 0, and how many there are
 
 
 def spread(count: int, samples: int) -> set[int]:
@@ -37,56 +44,94 @@ class Measurer:
     The host computes every call exactly, so that no layer sees another layer's error.
     """
 
-    def __init__(self, backend: str | None, capture: bool) -> None:
+    def __init__(self, backend: str | None, capture: bool, sparse: bool) -> None:
         self.layers: defaultdict[str, Layer] = defaultdict(Layer)
         self.devices: set[torch.device] = set()
         self.worst: Capture | None = None
         self._backend = backend
+        self._densities = DENSITIES if sparse else ()
         # The patch's own path, so that what is measured is what will run.
         self._router = Router(always=True, strict=True, backend=backend)
-        self._times: dict[Kind, dict[str, float]] = {}
+        self._times: defaultdict[Kind, dict[str, float]] = defaultdict(dict)
         self._worst_error = -1.0 if capture else math.inf
 
-    def count(self, name: str, call: Sdpa) -> None:
+    def count(self, name: str, call: Sdpa, step: Step) -> None:
         """Notes the time of a call that is not measured, by an earlier one of its kind."""
         layer = self.layers[name]
-        if layer.errors and call.kind in self._times:
-            layer.add(layer.backend, {}, self._times[call.kind], calls=1)
+        if layer.errors and self._times[call.kind]:
+            layer.add(layer.backend, {}, self._times_at(call, step), calls=1)
 
     @torch.no_grad()
-    def measure(self, name: str, call: Sdpa) -> None:
+    def measure(self, name: str, call: Sdpa, step: Step, text: slice | None = None) -> None:
+        """`text` are the tokens that stay dense in a sparse call."""
         layer, device = self.layers[name], call.query.device
         self.devices.add(device)
         backend, default = backends.select(device, self._backend)
-        others = [p for p in backends.precisions(backend, device) if p != default]
+        precisions = [default, *(p for p in backends.precisions(backend, device) if p != default)]
+        runs: dict[Choice, Callable[[], Tensor]]
+        runs = {p: functools.partial(self._quantized, call, p) for p in precisions}
         try:
-            errors = self._errors(call, [default, *others])
+            outputs = {choice: _checked_part(run()) for choice, run in runs.items()}
         except UnsupportedError as error:
             layer.unsupported = error.reason
             return
-        # Layers of one kind share a timing, so that noise cannot give them different winners.
-        if call.kind not in self._times:
-            self._times[call.kind] = self._time(call, list(errors))
-        layer.add(backend, errors, self._times[call.kind], calls=1)
+        for choice in self._sparse_choices(call):
+            outputs[choice] = outputs[default]  # in a dense step, or a call that takes no density
+            if not _STEPS.is_dense(*step):
+                run = functools.partial(self._sparse, call, choice, text)
+                with suppress(UnsupportedError):
+                    outputs[choice], runs[choice] = _checked_part(run()), run
+                    layer.can_be_sparse = True
+
+        expected = _exact(_as_capture(call))
+        errors = {choice: _error(out, expected) for choice, out in outputs.items()}
+        self._time(call, runs)
+        layer.add(backend, errors, self._times_at(call, step), calls=1)
         if errors[default] > self._worst_error:
             self._worst_error, self.worst = errors[default], None  # never two in memory
             self.worst = _as_capture(call, name).copy("cpu")
 
-    def _errors(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[Precision, float]:
-        outputs = {p: _checked_part(self._quantized(call, p)) for p in precisions}
-        expected = _exact(_as_capture(call))
-        errors = {p: relative_error(out, expected) for p, out in outputs.items()}
-        return {p: error if math.isfinite(error) else math.inf for p, error in errors.items()}
+    def _time(self, call: Sdpa, runs: Mapping[Choice, Callable[[], Tensor]]) -> None:
+        """Layers of one kind share a timing, so that noise cannot give them different winners."""
+        calls: dict[str, Callable[[], object]] = {str(choice): run for choice, run in runs.items()}
+        if calls.keys() - self._times[call.kind].keys():
+            calls[EXACT] = functools.partial(F.scaled_dot_product_attention, **call._asdict())
+            self._times[call.kind] = interleaved(calls, call.query.device)
 
-    def _time(self, call: Sdpa, precisions: Sequence[Precision]) -> dict[str, float]:
-        calls: dict[str, Callable[[], object]] = {
-            str(p): functools.partial(self._quantized, call, p) for p in precisions
-        }
-        calls[EXACT] = functools.partial(F.scaled_dot_product_attention, **call._asdict())
-        return interleaved(calls, call.query.device)
+    def _times_at(self, call: Sdpa, step: Step) -> dict[str, float]:
+        """A sparse choice takes its precision's time wherever it runs dense."""
+        times = dict(self._times[call.kind])
+        for choice in self._sparse_choices(call):
+            if _STEPS.is_dense(*step) or str(choice) not in times:
+                times[str(choice)] = times[str(choice.precision)]
+        return times
+
+    def _sparse_choices(self, call: Sdpa) -> list[Sparse]:
+        _, default = backends.select(call.query.device, self._backend)
+        return [Sparse(default, density) for density in self._densities]
 
     def _quantized(self, call: Sdpa, precision: Precision) -> Tensor:
         return self._router.attend(*call, precision=precision)
+
+    def _sparse(self, call: Sdpa, choice: Sparse, text: slice | None) -> Tensor:
+        """Not through the router, which would run dense what cannot take a density."""
+        x = _as_capture(call)
+        return sageattn(
+            x.q,
+            x.k,
+            x.v,
+            is_causal=x.is_causal,
+            sm_scale=x.sm_scale,
+            attn_mask=x.attn_mask,
+            backend=self._backend,
+            density=choice.density,
+            dense_tokens=text,
+        )
+
+
+def _error(out: Tensor, expected: Tensor) -> float:
+    error = relative_error(out, expected)
+    return error if math.isfinite(error) else math.inf
 
 
 def _sample(size: int, most: int, device: torch.device) -> Tensor:

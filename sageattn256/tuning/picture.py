@@ -9,21 +9,22 @@ from matplotlib.patches import Patch, Rectangle
 
 from ..files import replacing
 from ..profile import EXACT
-from ..recipe import Precision
-from .layer import BUDGET_SHARE, PORTABLE, Layer, qualifies
+from .layer import BUDGET_SHARE, PORTABLE, Choice, Layer, Sparse, qualifies
 
 CHOSEN, QUALIFIES, NO_ROOM, OVER, EMPTY = "#2166ac", "#d1e5f0", "#fee8a8", "#f4a582", "0.93"
 
 
 def draw(
     layers: Mapping[str, Layer],
-    choices: Mapping[str, tuple[Precision | None, str]],
+    choices: Mapping[str, tuple[Choice | None, str]],
     max_error: float,
     path: str | os.PathLike[str],
 ) -> None:
     """`choices` has each layer's precision, or None and why it stays exact."""
-    columns = [*dict.fromkeys(p for layer in layers.values() for p in layer.errors), None]
+    columns = [*dict.fromkeys(p for layer in layers.values() for p in layer.candidates), None]
     timed = all(layer.backend != "reference" for layer in layers.values())
+    sparse = any(isinstance(column, Sparse) for column in columns)
+    legend = _legend(max_error, timed, sparse)
     figure = Figure(figsize=(0.55 * len(columns), (0.34 if timed else 0.25) * len(layers)))
     axes = figure.add_axes((0, 0, 1, 1))
 
@@ -45,7 +46,7 @@ def draw(
     axes.set_xticks(range(len(columns)), names, size=8, rotation=40, ha="left")
     axes.tick_params(bottom=False, labelbottom=False, labeltop=True, length=0)
     axes.legend(
-        handles=[Patch(color=c, label=text) for c, text in _legend(max_error, timed).items()],
+        handles=[Patch(color=c, label=text) for c, text in legend.items()],
         title="Largest error against float64 in per cent"
         + (", and the speed-up over exact attention" if timed else "")
         + ", by QK format / PV format / accumulator",
@@ -60,26 +61,27 @@ def draw(
         figure.savefig(file, format=draft.suffix[1:] or "png", dpi=130, bbox_inches="tight")
 
 
-def _colour(layer: Layer, precision: Precision | None, max_error: float) -> str:
-    if precision not in layer.errors:
+def _colour(layer: Layer, column: Choice | None, max_error: float) -> str:
+    if column not in layer.candidates:
         return EMPTY
-    error = layer.errors[precision]
+    error = layer.errors[column]
     if qualifies(error, max_error):
         return QUALIFIES
     return NO_ROOM if error <= max_error else OVER
 
 
-def _cell(layer: Layer, precision: Precision | None, timed: bool) -> str:
-    if precision not in layer.errors:
+def _cell(layer: Layer, column: Choice | None, timed: bool) -> str:
+    if column not in layer.candidates:
         return ""
-    percent = 100 * layer.errors[precision]
+    percent = 100 * layer.errors[column]
     text = f"{percent:.3g}" if percent > 10 else f"{percent:.2f}"
-    return f"{text}\n{layer.ms(None) / layer.ms(precision):.2f}x" if timed else text
+    return f"{text}\n{layer.ms(None) / layer.ms(column):.2f}x" if timed else text
 
 
-def _legend(max_error: float, timed: bool) -> dict[str, str]:
-    budget, limit = f"{100 * max_error:g}%", f"{100 * BUDGET_SHARE * max_error:.2f}%"
-    untimed = f"no GPU was timed, so only {' and then '.join(map(str, PORTABLE))} are tried"
+def _legend(max_error: float, timed: bool, sparse: bool) -> dict[str, str]:
+    budget, limit = f"{100 * max_error:g}%", f"{100 * BUDGET_SHARE * max_error:.3g}%"
+    order = ["the lowest density"] * sparse + [str(precision) for precision in PORTABLE]
+    untimed = f"without a GPU's times the choice is {', else '.join(order)}"
     return {
         CHOSEN: "Chosen",
         QUALIFIES: f"Accurate enough, but {'no faster than the choice' if timed else untimed}",

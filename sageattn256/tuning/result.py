@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..capture import Capture
 from ..profile import EXACT, Profile
 from ..table import render
-from .layer import BUDGET_SHARE, Layer
+from .layer import BUDGET_SHARE, Choice, Layer, Sparse
 
 
 @dataclass(kw_only=True)
@@ -20,9 +20,9 @@ class TunedProfile(Profile):
 
     @property
     def errors(self) -> dict[str, dict[str, float]]:
-        """The largest error that was seen, by layer and by the precision's name."""
+        """The largest error that was seen, by layer and by the choice as a profile spells it."""
         return {
-            name: {str(precision): error for precision, error in layer.errors.items()}
+            name: {str(choice): error for choice, error in layer.candidates.items()}
             for name, layer in self._measured.items()
         }
 
@@ -30,7 +30,7 @@ class TunedProfile(Profile):
         """Draw the error by layer and precision. The suffix picks the format; needs matplotlib."""
         from .picture import draw
 
-        choices = {name: (self.layers[name], self._reasons[name]) for name in self._measured}
+        choices = {name: (self._choice(name), self._reasons[name]) for name in self._measured}
         draw(self._measured, choices, self.max_error, path)
 
     def __str__(self) -> str:
@@ -38,8 +38,12 @@ class TunedProfile(Profile):
         table = render(headers, map(self._row, self.layers))
         return f"{self.note}\n\n{table}\n\n{self.summary()}"
 
+    def _choice(self, name: str) -> Choice | None:
+        precision, density = self.layers[name], self.densities.get(name)
+        return precision if precision is None or density is None else Sparse(precision, density)
+
     def _row(self, name: str) -> list[object]:
-        choice, layer, reason = self.layers[name], self._measured[name], self._reasons[name]
+        choice, layer, reason = self._choice(name), self._measured[name], self._reasons[name]
         if not layer.errors:
             return [name, EXACT, None, None, None, reason]
         times = [f"{layer.ms(choice):.3f}", f"{layer.ms(None):.3f}"]
@@ -51,11 +55,13 @@ class TunedProfile(Profile):
     def summary(self) -> str:
         """The lines under the table."""
         quantized = sum(choice is not None for choice in self.layers.values())
+        sparse = f", {len(self.densities)} of them sparse" if self.densities else ""
         lines = [
-            f"{quantized} of {len(self.layers)} layers are quantized. A choice may measure up to"
+            f"{quantized} of {len(self.layers)} layers are quantized{sparse}."
+            " A choice may measure up to"
             f" {BUDGET_SHARE * self.max_error:.2%}, which leaves room for other inputs."
         ]
-        timed = [(x, self.layers[name]) for name, x in self._measured.items() if x.errors]
+        timed = [(x, self._choice(name)) for name, x in self._measured.items() if x.errors]
         errors = [layer.errors[choice] for layer, choice in timed if choice in layer.errors]
         if errors:
             lines.append(f"The largest error among the choices is {max(errors):.2%}.")

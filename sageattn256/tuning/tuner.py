@@ -2,16 +2,18 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from ..integrations.diffusers.hooks import denoisers, intercept
+from ..integrations.diffusers.text import text_finder
 from ..profile import Denoiser
 from ..recipe import check_options
-from .layer import Layer
+from .layer import Layer, Sparse
 from .measure import Measurer, spread
 from .result import TunedProfile
 from .survey import Sdpa, Site, survey
@@ -26,6 +28,7 @@ def tune(
     max_error: float = DEFAULT_MAX_ERROR,
     *,
     always: bool = False,
+    sparse: bool = False,
     backend: str | None = None,
     samples: int = DEFAULT_SAMPLES,
     capture: bool = False,
@@ -39,6 +42,7 @@ def tune(
             how long a generation is, and to measure it. Both runs use exact attention.
         max_error: the budget for a layer's relative L2 error; 0.03 is 3%.
         always: prefer a precision within the budget even where exact attention is faster.
+        sparse: also try densities, in the steps after the first fifth.
         backend: as in `sageattn`.
         samples: how many of each layer's calls to measure, spread from its first to its last.
         capture: keep, as the result's `worst`, the call that the default precision serves worst.
@@ -46,7 +50,9 @@ def tune(
     """
     if not callable(run):
         raise TypeError(f"run must be a function, as in lambda: pipe(prompt); got {run!r:.60}")
-    check_settings(max_error, samples, always=always, capture=capture, progress=progress)
+    check_settings(
+        max_error, samples, always=always, sparse=sparse, capture=capture, progress=progress
+    )
     check_options(backend=backend)
     models = denoisers(pipe)
 
@@ -63,7 +69,8 @@ def tune(
         with tqdm(
             desc="Run 2 of 2: measuring", total=total, unit=" calls", disable=not progress
         ) as bar:
-            measurer = _measure(pipe, run, found.counts, samples, backend, capture, bar.update)
+            measurer = Measurer(backend, capture, sparse)
+            _measure(pipe, run, measurer, found.counts, samples, bar.update)
     tuned = {name: Denoiser.describe(models[name], calls) for name, calls in found.forwards.items()}
     return conclude(measurer, tuned, max_error, always)
 
@@ -71,13 +78,11 @@ def tune(
 def _measure(
     pipe: Any,
     run: Callable[[], object],
+    measurer: Measurer,
     counts: Counter[Site],
     samples: int,
-    backend: str | None,
-    capture: bool,
     on_measured: Callable[[], object],
-) -> Measurer:
-    measurer = Measurer(backend, capture)
+) -> None:
     measurer.layers.update({name: Layer() for name, _ in counts})
     due = {site: spread(count, samples) for site, count in counts.items()}
     seen: Counter[Site] = Counter()
@@ -85,16 +90,33 @@ def _measure(
     def observe(name: str, *arguments: Any) -> None:
         call = Sdpa(*arguments)
         site = name, call.kind
+        step = seen[site], counts[site]  # in proportion, however many calls a step makes
         if seen[site] in due.get(site, ()):
-            measurer.measure(name, call)
+            measurer.measure(name, call, step, texts.get(name.partition(".")[0]))
             on_measured()
         else:
-            measurer.count(name, call)
+            measurer.count(name, call, step)
         seen[site] += 1
 
-    with intercept(pipe, observe):
+    with intercept(pipe, observe), _following_text(pipe) as texts:
         run()
-    return measurer
+
+
+@contextmanager
+def _following_text(pipe: Any) -> Iterator[dict[str, slice]]:
+    """The text tokens of each joint denoiser's latest forward pass."""
+    texts: dict[str, slice] = {}
+    with ExitStack() as hooks:
+        for name, denoiser in denoisers(pipe).items():
+            if (find := text_finder(denoiser)) is not None:
+
+                def note(
+                    _: Any, args: Any, kwargs: Any, name: str = name, find: Any = find
+                ) -> None:
+                    texts[name] = slice(*find(args, kwargs))
+
+                hooks.callback(denoiser.register_forward_pre_hook(note, with_kwargs=True).remove)
+        yield texts
 
 
 def conclude(
@@ -103,10 +125,12 @@ def conclude(
     """The profile that these measurements call for, in whichever host they were taken."""
     choices = {name: layer.choose(max_error, always) for name, layer in measurer.layers.items()}
     devices = " and ".join(sorted(set(map(_device_name, measurer.devices))))
+    chosen = {name: choice for name, (choice, _) in choices.items()}
     return TunedProfile(
-        {name: precision for name, (precision, _) in choices.items()},
+        {name: c.precision if isinstance(c, Sparse) else c for name, c in chosen.items()},
         models,
         f"Tuned on {devices} for an error of at most {100 * max_error:g}% a layer.",
+        {name: c.density for name, c in chosen.items() if isinstance(c, Sparse)},
         max_error=max_error,
         worst=measurer.worst,
         _measured=dict(measurer.layers),

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from ..steps import nearest
+from .text import text_tokens
 
 
 class Step(NamedTuple):
@@ -16,10 +19,19 @@ class Step(NamedTuple):
 class Forward:
     """`layer` and `position` are those of the attention call that is under way."""
 
-    options: dict[str, Any]  # ComfyUI's `transformer_options`
+    denoiser: nn.Module
+    inputs: dict[str, Any]  # the arguments of ComfyUI's `apply_model`, by name
     layer: str = ""
     position: int | None = None  # None for a call from a module that another node brought
     calls: int = 0
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.inputs.get("transformer_options", {})
+
+    @cached_property
+    def text(self) -> slice | None:
+        return text_tokens(self.denoiser, self.inputs)
 
     @cached_property
     def step(self) -> Step | None:

@@ -39,6 +39,7 @@ TAKEN = "taken by another attention node"
 OUTSIDE = "outside the model"  # in place of a layer's name
 
 _FUNCTIONS = "optimized_attention", "optimized_attention_masked"
+_INPUTS = "x", "t", "c_concat", "c_crossattn", "control", "transformer_options"  # of apply_model
 
 
 class Node(Protocol):
@@ -111,7 +112,9 @@ class _Hook:
         if patcher.model.current_patcher is not patcher:
             return apply_model(*args, **kwargs)
         self.obstacle = self.obstacle and NO_CALLS
-        forward = Forward(kwargs.get("transformer_options", {}))
+        forward = Forward(
+            patcher.model.diffusion_model, dict(zip(_INPUTS, args, strict=False)) | kwargs
+        )
         with _running((self, forward)):
             out = apply_model(*args, **kwargs)
         self.node.end_forward(forward)

@@ -1,6 +1,7 @@
 """`tune_comfyui`: tuning during the user's own sampling."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -25,6 +26,7 @@ def tune_comfyui(
     max_error: float = DEFAULT_MAX_ERROR,
     *,
     always: bool = False,
+    sparse: bool = False,
     backend: str | None = None,
     samples: int = DEFAULT_SAMPLES,
 ) -> Any:
@@ -33,7 +35,7 @@ def tune_comfyui(
     After each sampling, `on_tuned` is given the profile, or `on_obstacle` why there is none.
     The other arguments are `tune`'s.
     """
-    check_settings(max_error, samples, always=always)
+    check_settings(max_error, samples, always=always, sparse=sparse)
     check_options(backend=backend)
     tuned = describe(model.get_model_object(DENOISER))
 
@@ -41,23 +43,25 @@ def tune_comfyui(
         denoiser = Denoiser(tuned.class_name, tuned.config, calls)
         on_tuned(conclude(measurer, {DENOISER: denoiser}, max_error, always))
 
-    return attach(model, _Tuner(backend, samples, done, on_obstacle))
+    return attach(
+        model, _Tuner(partial(Measurer, backend, False, sparse), samples, done, on_obstacle)
+    )
 
 
 class _Tuner:
     def __init__(
         self,
-        backend: str | None,
+        new_measurer: Callable[[], Measurer],
         samples: int,
         on_measured: Callable[[Measurer, tuple[Call, ...]], object],
         on_obstacle: Callable[[str], object],
     ) -> None:
-        self._backend, self._samples = backend, samples
+        self._new_measurer, self._samples = new_measurer, samples
         self._on_measured, self._on_obstacle = on_measured, on_obstacle
         self.start()
 
     def start(self) -> None:
-        self._measurer = Measurer(self._backend, capture=False)
+        self._measurer = self._new_measurer()
         self._calls: dict[Call, None] = {}  # in the order of their first arrival
         self._measured: set[object] = set()
 
@@ -76,10 +80,10 @@ class _Tuner:
         due = max(chosen for chosen in spread(step.steps, self._samples) if chosen <= step.number)
         sample = forward.layer, sdpa.kind, due, tuple(forward.options.get("cond_or_uncond", ()))
         if sample in self._measured:
-            self._measurer.count(forward.layer, sdpa)
+            self._measurer.count(forward.layer, sdpa, step)
         else:
             self._measured.add(sample)
-            self._measurer.measure(forward.layer, sdpa)
+            self._measurer.measure(forward.layer, sdpa, step, forward.text)
 
     def miss(self, layer: str, reason: str) -> None:
         pass

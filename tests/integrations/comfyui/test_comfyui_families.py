@@ -1,5 +1,7 @@
 """The same small models in both hosts: every call is quantized, and a profile finds its layers."""
 
+import re
+
 import pytest
 import torch
 from comfyui_server import needs_comfyui, node, rows
@@ -94,3 +96,18 @@ def test_a_diffusers_profile_lands_on_the_same_layers(server, family):
         # Where ComfyUI has no module for the attention, the name is its block's.
         assert f"{in_comfyui(layer, family)}.".startswith(names[f"reference {precision}"] + ".")
     assert type(model).__name__ in VERIFIED_ORDER and "not verified" not in log
+
+
+@needs_comfyui
+@pytest.mark.parametrize("family", RENAMED)
+def test_the_text_is_found_where_the_model_has_it(server, family):
+    server.require("TinyModel", family)
+    _, report = server.sample(node(density=0.5), family=family)
+    assert "reference int8/int8/fp32, density 0.5" in report
+    if family in ("Wan 14B", "SDXL", "SD 1.5", "LTX-Video"):
+        assert "its own cross-attention" in report
+        return
+    end, count = re.search(r"the (first|last) (\d+) tokens", report).groups()
+    _, log = server.sample(("FindText", {}), family=family)
+    first, last, tokens = map(int, re.search(r"tokens (\d+) to (\d+) of (\d+)", log).groups())
+    assert int(count) == (last + 1 if end == "first" else tokens - first) <= 32

@@ -1,11 +1,12 @@
 """The attention override's contract, against a stand-in for ComfyUI's side of it."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
 import torch
-from comfyui_stand_in import OWN, TORCH, Block, Model, attention_module, stand_in  # noqa: F401
+from comfyui_stand_in import OWN, TORCH, Block, Model, attention_module, reading_the_slot, stand_in  # noqa: F401
 
 from sageattn256 import sageattn
 from sageattn256.accuracy import exact_attention, relative_error
@@ -190,6 +191,32 @@ def test_the_router_times_comfyuis_function(monkeypatch):
     assert name == "attention_own" and run(q, k, v, None, False) is OWN
     args, kwargs = attention_module.own_calls[-1]
     assert args[3] == 4 and kwargs["skip_reshape"] and kwargs["enable_gqa"]
+
+
+@pytest.mark.parametrize(
+    ("speedup", "report"),
+    [
+        (1.5, "Quantized calls 1.50x as fast"),
+        (0.8, "No gain.*\n1 left to ComfyUI: ComfyUI is faster"),
+    ],
+)
+def test_the_node_goes_by_the_timing_and_shows_it(fake_gpu, speedup, report):
+    fake_gpu.speedup = speedup
+    model = patched(always=False)
+    (out,) = model.forward(calls(torch.randn(3, 1, 2, 64, 32)))
+    assert (out is OWN) == (speedup < 1) and re.match(report, model.texts[0])
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_beats_a_slow_function_of_comfyuis(monkeypatch, tmp_path):
+    def attention_naive(q, k, v, heads, **options):
+        return (q.float() @ k.float().mT / q.size(-1) ** 0.5).softmax(-1) @ v.float()
+
+    monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path))
+    monkeypatch.setattr(attention_module, "optimized_attention", reading_the_slot(attention_naive))
+    model, qkv = patched(always=False), torch.randn(3, 1, 8, 4096, 128, device="cuda").half()
+    (out,) = model.forward(calls(qkv, skip_output_reshape=True))
+    assert torch.equal(out, sageattn(*qkv)) and model.texts[0].startswith("Quantized calls")
 
 
 def test_the_report_leads_with_the_gain():

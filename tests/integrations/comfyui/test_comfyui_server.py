@@ -166,6 +166,13 @@ def test_the_tuning_node_saves_a_profile_that_survives_added_calls(server, exact
     assert (server.profiles / "tuned_2.json").exists()
 
 
+def test_the_tuning_node_chooses_densities_that_the_other_follows(server):
+    server.sample(tuning_node(name="sparse", sparse=True))
+    assert len(Profile.load(server.profiles / "sparse.json").densities) == LAYERS
+    _, log = server.sample(node(profile="sparse.json", dense_first_steps=2))
+    assert log.count("fp32, density 0.1\n") == log.count("fp32\n") == 2
+
+
 def test_a_profiles_name_stays_in_its_folder(server):
     assert "'../up'" in server.error(tuning_node(name="../up"))
 

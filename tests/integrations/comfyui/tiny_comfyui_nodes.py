@@ -1,6 +1,10 @@
 """Custom nodes for the server tests. They run inside ComfyUI, not under pytest."""
 
+import logging
+from unittest import mock
+
 import comfy.model_patcher
+import comfy.ops
 import comfy.supported_models
 import torch
 from comfy.ldm.modules import attention
@@ -173,4 +177,28 @@ class AddCalls(_Patch):
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TinyModel, HalveValues, AddCalls)}
+class FindText(_Patch):
+    """Logs which tokens of the first joint attention change with the prompt."""
+
+    def patch(self, model):
+        def values(apply_model, args, prompt):
+            sdpa = mock.Mock(wraps=comfy.ops.scaled_dot_product_attention)
+            with mock.patch.object(comfy.ops, "scaled_dot_product_attention", sdpa):
+                inputs = args["c"] | {"c_crossattn": prompt}
+                out = apply_model(args["input"], args["timestep"], **inputs)
+            seen = (call.args[2][0].transpose(0, 1).flatten(1) for call in sdpa.call_args_list)
+            return out, max(seen, key=len)
+
+        def twice(apply_model, args):
+            prompt = args["c"]["c_crossattn"]
+            (out, a), (_, b) = (values(apply_model, args, x) for x in (prompt, prompt.flip(1)))
+            text = ((a - b).abs().amax(1) > 1e-3).nonzero()
+            logging.info("The prompt is in tokens %d to %d of %d", text[0], text[-1], len(a))
+            return out
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(twice)
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {x.__name__: x for x in (TinyModel, HalveValues, AddCalls, FindText)}
