@@ -25,10 +25,21 @@ class Panel:
         self.show("")
 
     def show(self, text: str, picture: Path | None = None) -> None:
-        report = {"node": self._node_id, "text": text}
+        report = {"workflow": _running_workflow(), "node": str(self._node_id), "text": text}
         if picture is not None:  # the browser may read ComfyUI's temp folder, and not its models
-            report["picture"] = f"sageattn256_{uuid.uuid4().hex}.png"
+            report["picture"] = name = f"sageattn256_{uuid.uuid4().hex}.png"
             os.makedirs(temp := folder_paths.get_temp_directory(), exist_ok=True)
-            shutil.copyfile(picture, os.path.join(temp, report["picture"]))
+            shutil.copyfile(picture, os.path.join(temp, name))
         server = PromptServer.instance
         server.send_sync("sageattn256.report", report, server.client_id)
+
+
+def _running_workflow() -> str | None:
+    """Its id, since the browser may show another tab by now. A script's prompt has none.
+
+    A hidden input would not do: workflows with the same node share its cached result.
+    """
+    running, _ = PromptServer.instance.prompt_queue.get_current_queue_volatile()
+    with suppress(LookupError, TypeError):
+        return running[0][3]["extra_pnginfo"]["workflow"]["id"]
+    return None

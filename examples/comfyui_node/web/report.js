@@ -4,10 +4,22 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const WIDTHS = { SageAttn256: 380, SageAttn256Tune: 640 }; // of a new node
+// A new node's width, and what it shows until it has a report.
+const KINDS = {
+  SageAttn256: { width: 380, waiting: "The report appears here once this model has sampled." },
+  SageAttn256Tune: {
+    width: 640,
+    waiting:
+      "The errors appear here once this model has sampled, which takes longer than usual." +
+      " The first time on a GPU, a kernel is also compiled for each precision.",
+  },
+};
 const WIDGET = "sageattn256_report";
-const WAITING = "The report appears here once this model has sampled.";
 const MARGINS = 20; // that the canvas leaves around a widget
+
+// The latest of each node in each workflow. An undo or a change of tabs makes every node anew.
+const reports = new Map();
+let panels = 0;
 
 function element(tag, style, properties = {}) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -23,15 +35,16 @@ function addPanel(node) {
       "color: var(--input-text); background: var(--comfy-input-bg)",
   );
   panel.append(content);
-  draw(content, {});
 
   let height = 30;
-  const widget = node.addDOMWidget(WIDGET, WIDGET, panel, {
+  // Unless the widget's type is new, the Vue view keeps showing the last node with this id's panel.
+  const widget = node.addDOMWidget(WIDGET, `${WIDGET}_${panels++}`, panel, {
     serialize: false, // not an input of the prompt
     getMinHeight: () => height + MARGINS,
   });
   widget.serialize = false; // nor a value in the saved workflow
-  node.setSize([WIDTHS[node.comfyClass], node.computeSize()[1]]);
+  draw(node, {});
+  node.setSize([KINDS[node.comfyClass].width, node.computeSize()[1]]);
 
   // The node grows to hold the report, however its lines wrap and whenever its picture loads.
   new ResizeObserver(() => {
@@ -41,9 +54,11 @@ function addPanel(node) {
   }).observe(content);
 }
 
-function draw(content, { text, picture }) {
+function draw(node, { text, picture }) {
+  const content = node.widgets.find(({ name }) => name === WIDGET).element.firstChild;
   if (!text) {
-    content.replaceChildren(element("div", "opacity: 0.6", { textContent: WAITING }));
+    const textContent = KINDS[node.comfyClass].waiting;
+    content.replaceChildren(element("div", "opacity: 0.6", { textContent }));
     return;
   }
   const [headline, ...details] = text.split("\n");
@@ -63,22 +78,26 @@ function draw(content, { text, picture }) {
   }
 }
 
-// The id of a node in a subgraph is a path, such as "12:3".
-function findNode(path) {
+function show(report) {
+  if (report.workflow !== app.graph.id) return;
+  // The id of a node in a subgraph is a path, such as "12:3".
   let node = { subgraph: app.graph };
-  for (const id of String(path).split(":")) node = node?.subgraph?.getNodeById(id);
-  return node;
+  for (const id of report.node.split(":")) node = node?.subgraph?.getNodeById(id);
+  if (node?.comfyClass in KINDS) draw(node, report);
 }
 
 app.registerExtension({
   name: "sageattn256.report",
   nodeCreated(node) {
-    if (node.comfyClass in WIDTHS) addPanel(node);
+    if (node.comfyClass in KINDS) addPanel(node);
+  },
+  afterConfigureGraph() {
+    reports.forEach(show);
   },
   setup() {
     api.addEventListener("sageattn256.report", ({ detail }) => {
-      const widget = findNode(detail.node)?.widgets?.find(({ name }) => name === WIDGET);
-      if (widget) draw(widget.element.firstChild, detail);
+      reports.set(`${detail.workflow} ${detail.node}`, detail);
+      show(detail);
       if (detail.picture) app.refreshComboInNodes(); // it comes with a new profile
     });
   },
