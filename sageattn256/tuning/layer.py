@@ -42,6 +42,7 @@ class Layer:
     backend: str = ""
     unsupported: str = ""
     can_be_sparse: bool = False
+    broken: set[Choice] = field(default_factory=set)  # whose kernels failed their self-check
 
     def add(
         self, backend: str, errors: dict[Choice, float], ms: dict[str, float], calls: float
@@ -60,9 +61,12 @@ class Layer:
 
     @property
     def candidates(self) -> dict[Choice, float]:
-        """`errors`, without the densities if no call could take one."""
-        errors = self.errors.items()
-        return {c: error for c, error in errors if self.can_be_sparse or not isinstance(c, Sparse)}
+        """`errors`, without what is broken, and without the densities if no call could take one."""
+        return {
+            choice: error
+            for choice, error in self.errors.items()
+            if choice not in self.broken and (self.can_be_sparse or not isinstance(choice, Sparse))
+        }
 
     def choose(self, max_error: float, always: bool) -> tuple[Choice | None, str]:
         """The fastest choice that is accurate enough, or None and why."""

@@ -14,11 +14,12 @@ from .. import backends, sdpa
 from ..accuracy import exact_attention, relative_error
 from ..attention import sageattn
 from ..capture import Capture
-from ..errors import UnsupportedError
+from ..errors import SelfCheckError, UnsupportedError
 from ..integrations.steps import Steps
 from ..profile import EXACT
 from ..recipe import Precision
 from ..router import Router
+from ..router.run import report_broken
 from ..timing import interleaved
 from .layer import DENSITIES, Choice, Layer, Sparse
 from .survey import Kind, Sdpa
@@ -68,19 +69,29 @@ class Measurer:
         self.devices.add(device)
         backend, default = backends.select(device, self._backend)
         precisions = [default, *(p for p in backends.precisions(backend, device) if p != default)]
-        runs: dict[Choice, Callable[[], Tensor]]
-        runs = {p: functools.partial(self._quantized, call, p) for p in precisions}
+        runs: dict[Choice, Callable[[], Tensor]] = {}
+        outputs: dict[Choice, Tensor] = {}
+
+        def enter(choice: Choice, run: Callable[[], Tensor]) -> None:
+            try:
+                outputs[choice], runs[choice] = _checked_part(run()), run
+            except SelfCheckError as error:
+                if choice == default:
+                    raise
+                report_broken(error)
+                layer.broken.add(choice)
+
         try:
-            outputs = {choice: _checked_part(run()) for choice, run in runs.items()}
+            for precision in precisions:
+                enter(precision, functools.partial(self._quantized, call, precision))
         except UnsupportedError as error:
             layer.unsupported = error.reason
             return
         for choice in self._sparse_choices(call):
             outputs[choice] = outputs[default]  # in a dense step, or a call that takes no density
             if not _STEPS.is_dense(*step):
-                run = functools.partial(self._sparse, call, choice, text)
                 with suppress(UnsupportedError):
-                    outputs[choice], runs[choice] = _checked_part(run()), run
+                    enter(choice, functools.partial(self._sparse, call, choice, text))
                     layer.can_be_sparse = True
 
         expected = _exact(_as_capture(call))

@@ -10,6 +10,7 @@ from tiny_models import CALLS, step, tiny
 
 from sageattn256 import backends, capture, patch_diffusers, sageattn, tune
 from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.errors import SelfCheckError
 from sageattn256.profile import Call, Profile
 from sageattn256.recipe import PRECISIONS, Precision
 from sageattn256.tuning import measure
@@ -132,6 +133,23 @@ def test_layers_that_cannot_be_quantized_say_why(tmp_path):
     assert "head_dim" in str(profile) and "inf" in str(profile)
     profile.save_picture(tmp_path / "errors.png")
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_kernel_that_fails_its_self_check_drops_out_unless_it_is_the_default(monkeypatch, caplog):
+    model, quantized, broken = Attention(), measure.Measurer._quantized, [PRECISIONS[-1]]
+
+    def checked(self, call, precision):
+        if precision in broken and call.key.size(2) == 7:  # a check is for one kind of call
+            raise SelfCheckError(f"{precision} failed in tuning")
+        return quantized(self, call, precision)
+
+    monkeypatch.setattr(measure.Measurer, "_quantized", checked)
+    profile = quick(model, lambda: (model(*normal()), model(*normal(keys=7))))
+    assert list(profile.errors["model"]) == list(map(str, PRECISIONS[:-1]))
+    assert profile.layers == {"model": INT8} and f"{broken[0]} failed in tuning" in caplog.text
+    broken.append(INT8)
+    with pytest.raises(SelfCheckError, match=f"{INT8} failed"):
+        quick(model, lambda: model(*normal(keys=7)))
 
 
 def test_nested_tensors_stay_exact():
