@@ -119,7 +119,8 @@ class Profile:
             if name not in denoisers:
                 raise _mismatch(
                     f"it has a {tuned.class_name} named {name!r}, and this has {list(denoisers)}"
-                    " (a bare module is named 'model': patch the same object that you tuned)"
+                    " (a bare module is named 'model', and ComfyUI's 'diffusion_model': use a"
+                    " profile with what it was tuned on)"
                 )
             found = Denoiser.describe(denoisers[name])
             if found.class_name != tuned.class_name:

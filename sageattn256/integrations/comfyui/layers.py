@@ -54,6 +54,9 @@ class Blocks:
         items = re.findall(r"[^\s,;]+", re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text))
         self._prefixes = tuple(prefix for item in items for prefix in _prefixes(item, lists))
 
+    def __bool__(self) -> bool:
+        return bool(self._prefixes)
+
     def __contains__(self, layer: str) -> bool:
         return f"{layer}.".startswith(self._prefixes)
 

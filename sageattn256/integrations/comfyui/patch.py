@@ -96,7 +96,7 @@ class _Quantizer:
 
     def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
         layer = OUTSIDE if forward is None else forward.layer
-        keep_exact = None if forward is None else self._asked_exact(forward)
+        keep_exact = self._asked_exact(forward)
         leave = FULL_PRECISION if call.wants_full_precision else None
         precision: Precision | None = None
         density: float | None = self.density
@@ -130,7 +130,9 @@ class _Quantizer:
             return call.output(out)
         return call.leave() if keep_exact is None else call.exact()
 
-    def _asked_exact(self, forward: Forward) -> str | None:
+    def _asked_exact(self, forward: Forward | None) -> str | None:
+        if forward is None:  # any call may be one of those that were asked for
+            return UNKNOWN_STEP if self.steps.any_exact or self.exact_blocks else None
         if self.steps.any_exact:
             reason = UNKNOWN_STEP if forward.step is None else self.steps.why_exact(*forward.step)
             if reason is not None:

@@ -277,6 +277,11 @@ def test_an_unknown_step_stays_exact():
     assert "does not tell the step" in summary(model.reports[0])
 
 
+@pytest.mark.parametrize("asked", [{"exact_first_steps": 1}, {"exact_blocks": "5"}])
+def test_what_was_asked_stays_exact_under_a_sampler_that_makes_no_callbacks(asked):
+    assert patched(**asked).apply(calls(hnd())) == [TORCH]
+
+
 def profile(*names):
     layers, denoisers = {}, {}
     for name in names or ["transformer"]:
