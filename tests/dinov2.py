@@ -1,12 +1,11 @@
 """Real activations that stand in for a video model's.
 
 DINOv2 sees the frames of a pan over a photograph, and the patches of all frames make one sequence.
-This saves four layers as one capture, side by side as heads, for `bench --suite sparse --replay`:
-
-    python tests/dinov2.py CAPTURE [PHOTOGRAPH]
+As a script, this saves four layers side by side as the heads of one capture, for
+`bench --suite sparse --replay`.
 """
 
-import sys
+import argparse
 from unittest import mock
 
 import torch
@@ -17,7 +16,7 @@ from transformers import Dinov2Model
 from sageattn256.capture import Capture
 
 MODEL = "facebook/dinov2-small"
-LAYERS = (1, 4, 7, 10)
+LAYERS, TOKENS = (1, 4, 7, 10), 16384
 FRAMES, WINDOW, STEP, RESOLUTION = 12, 340, (8, 14), 518  # in pixels
 
 
@@ -25,27 +24,31 @@ def pan(photograph):
     pixels = torch.tensor(imread(photograph))[..., :3].permute(2, 0, 1)
     pixels = 2 * (pixels if pixels.is_floating_point() else pixels / 255) - 1
     windows = pixels.unfold(1, WINDOW, STEP[0]).unfold(2, WINDOW, STEP[1])
-    frames = torch.stack([windows[:, frame, frame] for frame in range(FRAMES)])
-    return torch.nn.functional.interpolate(frames, RESOLUTION, mode="bicubic")
+    diagonal = torch.stack([windows[:, frame, frame] for frame in range(FRAMES)])
+    return torch.nn.functional.interpolate(diagonal, RESOLUTION, mode="bicubic")
 
 
-def activations(photograph=None, tokens=16384):
+def activations(photograph=None):
     """Q, K and V of each layer, as bfloat16 HND. The photograph is by default matplotlib's."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    frames = pan(photograph or get_sample_data("grace_hopper.jpg", asfileobj=False))
+    photograph = photograph or get_sample_data("grace_hopper.jpg", asfileobj=False)
     model = Dinov2Model.from_pretrained(MODEL).to(device, torch.float32)
     functional = torch.nn.functional
     spy = mock.Mock(wraps=functional.scaled_dot_product_attention)
     with mock.patch.object(functional, "scaled_dot_product_attention", spy), torch.no_grad():
-        model(frames.to(device))
+        model(pan(photograph).to(device))
 
     def as_video(x):
         patches = x[:, :, 1:]  # without the class token
-        return torch.cat(patches.split(1), 2)[:, :, :tokens].to("cpu", torch.bfloat16)
+        return torch.cat(patches.split(1), 2)[:, :, :TOKENS].to("cpu", torch.bfloat16)
 
     return [tuple(map(as_video, spy.call_args_list[layer].args[:3])) for layer in LAYERS]
 
 
 if __name__ == "__main__":
-    q, k, v = (torch.cat(x, 1) for x in zip(*activations(*sys.argv[2:]), strict=True))
-    Capture(q, k, v, layer="DINOv2").save(sys.argv[1])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capture", help="the file to write")
+    parser.add_argument("photograph", nargs="?", help="in colour, of at least 500 x 500 pixels")
+    args = parser.parse_args()
+    q, k, v = (torch.cat(x, 1) for x in zip(*activations(args.photograph), strict=True))
+    Capture(q, k, v, layer="DINOv2").save(args.capture)

@@ -21,7 +21,7 @@ from support import (
 )
 
 from sageattn256 import UnsupportedError, operator, sageattn
-from sageattn256.accuracy import relative_error
+from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.backends import head_groups
 
 every_sparse_backend = on_backends("reference", "hopper", "mma")
@@ -178,6 +178,7 @@ def test_a_compiled_call_gives_the_eager_bits_at_any_length(backend):
         ({"density": None, "dense_tokens": slice(9)}, ValueError, "needs a density"),
         ({"dense_tokens": slice(0, 9, 2)}, ValueError, "without a step"),
         ({"block_mask": torch.ones(2, 2, dtype=torch.bool)}, ValueError, "no block_mask"),
+        ({"dense_tokens": slice(0.5)}, TypeError, "slice of integers"),
         ({"is_causal": True}, UnsupportedError, "causal"),
         ({"attn_mask": torch.ones(200, 200, dtype=torch.bool)}, UnsupportedError, "mask"),
         ({"attn_mask": torch.zeros(1, 200)}, UnsupportedError, "mask"),
@@ -253,14 +254,15 @@ def layers():
 
 
 @pytest.mark.hub
+@pytest.mark.gpu  # the reference too, which would take a CPU minutes
 @every_sparse_backend
 @pytest.mark.parametrize(("density", "limit"), [(0.1, 0.068), (0.2, 0.042)])
 def test_the_error_on_real_activations(backend, layers, density, limit):
-    heads = slice(1 if backend.device.type == "cpu" else None)  # a head takes a CPU seconds
+    backend.require(torch.device("cuda", 0))
 
     def error(layer):
-        q, k, v = (x[:, heads] for x in layer)
-        out = backend.attend(q, k, v, density=density)
-        return relative_error(out[:, :, ::15], backend.exact(q[:, :, ::15], k, v))
+        q, k, v = (x.cuda() for x in layer)
+        out = sageattn(q, k, v, density=density, backend=backend.name)
+        return relative_error(out[:, :, ::15], exact_attention(q[:, :, ::15], k, v))
 
     assert statistics.mean(map(error, layers)) < limit
