@@ -1,6 +1,6 @@
 """`block_mask` and `density`: from `sageattn`'s arguments to the operator's."""
 
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from torch import SymInt, Tensor
@@ -38,6 +38,8 @@ def check_sparse(block_mask: Any, block_size: Any, density: Any, dense_tokens: A
         raise TypeError(f"block_mask must be a tensor, got {block_mask!r}")
     if density is not None and density != 1:
         raise ValueError(f"density={density} chooses its own blocks, so it takes no block_mask")
+    if dense_tokens is not None:
+        raise ValueError(f"dense_tokens={dense_tokens} does not change a block_mask: set it there")
     return (block_mask, *block_size, None, 0, 0)
 
 
@@ -49,9 +51,9 @@ def check_density(density: Any) -> None:
 
 
 def _block_size(value: Any) -> tuple[int, int]:
-    sides = (value, value) if isinstance(value, int) else value
+    sides = (value, value) if isinstance(value, Integral) else value
     is_pair = isinstance(sides, (tuple, list)) and len(sides) == 2
-    if not is_pair or not all(isinstance(side, int) and side > 0 for side in sides):
+    if not is_pair or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
         raise ValueError(f"block_size must be a positive integer or a pair of them, got {value!r}")
     if sides[0] % _SMALLEST_TILE or sides[1] % _SMALLEST_TILE:
         raise UnsupportedError(
@@ -59,13 +61,13 @@ def _block_size(value: Any) -> tuple[int, int]:
             "pass other masks as attn_mask",
             "unsupported block size",
         )
-    return sides[0], sides[1]
+    return int(sides[0]), int(sides[1])
 
 
 def _span(tokens: Any) -> tuple[int | None, int | None]:
     if not isinstance(tokens, slice) or tokens.step not in (None, 1):
         raise ValueError(f"dense_tokens must be a slice without a step, got {tokens!r}")
     for end in (tokens.start, tokens.stop):
-        if end is not None and not isinstance(end, (int, SymInt)):
+        if end is not None and not isinstance(end, (Integral, SymInt)):
             raise TypeError(f"dense_tokens must be a slice of integers, got {tokens!r}")
     return tokens.start, tokens.stop

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import pytest
 import torch
 from support import (
@@ -109,6 +110,12 @@ def test_it_compiles_into_one_graph(backend):
     assert_same_bits(backend.call(compiled, *tensors, block_mask=blocks), expected)
 
 
+def test_sizes_may_be_numpy_s_integers():
+    tensors, (blocks, _) = qkv(QUERIES, KEYS), blocks_and_pairs((64, 64))
+    out = sageattn(*tensors, block_mask=blocks, block_size=numpy.int64(64))
+    assert_same_bits(out, sageattn(*tensors, block_mask=blocks, block_size=(64, 64)))
+
+
 BLOCKS = torch.ones(2, 3, dtype=torch.bool)
 
 
@@ -121,6 +128,7 @@ BLOCKS = torch.ones(2, 3, dtype=torch.bool)
         ({"block_mask": BLOCKS.float()}, ValueError, "float32"),
         ({"block_mask": [[True]]}, TypeError, r"\[\[True\]\]"),
         ({"block_mask": BLOCKS, "density": 0.5}, ValueError, "density=0.5"),
+        ({"block_mask": BLOCKS, "density": 1, "dense_tokens": slice(9)}, ValueError, "None, 9"),
         ({"block_size": (64, 64)}, ValueError, r"\(64, 64\).*there is none"),
     ],
 )
