@@ -27,7 +27,7 @@ DENSITIES = (0.1, 0.2, 0.3, 0.5)
 KITCHEN_METHODS: dict[str, dict[str, int]] = {"Sol-Attn": {}, "Spark": {"key_order_from": 0}}
 
 BLOCKS = Shape(1, 12, 32768, 128)
-BLOCK, BLOCK_SHARE = 128, 0.25
+BLOCK_SIDES, BLOCK_SHARE = (128, 64), 0.25
 BY_BLOCKS, EXPANDED = f"{OURS} block_mask", f"{OURS} attn_mask"
 
 _RUNS = (5, 10.0)  # rounds, and milliseconds a run
@@ -51,7 +51,7 @@ def measure(settings: Settings) -> Iterator[Row]:
         yield compare(case, contenders, runs=_RUNS, sample=_SAMPLE)
     if not settings.replay:
         for case in settings.cases([BLOCKS]):
-            yield _with_random_blocks(case, dense)
+            yield from (_with_random_blocks(case, side, dense) for side in BLOCK_SIDES)
 
 
 def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
@@ -63,18 +63,18 @@ def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
     return lambda: call().transpose(1, 2)
 
 
-def _with_random_blocks(case: Capture, dense: Contender) -> Row:
+def _with_random_blocks(case: Capture, side: int, dense: Contender) -> Row:
     queries, keys = case.q.shape[2], case.k.shape[2]
-    size = math.ceil(queries / BLOCK), math.ceil(keys / BLOCK)
+    size = math.ceil(queries / side), math.ceil(keys / side)
     draws = torch.rand(size, generator=torch.Generator().manual_seed(0))
     blocks = (draws < BLOCK_SHARE).to(case.q.device)
-    expanded = blocks.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:queries, :keys]
+    expanded = blocks.repeat_interleave(side, 0).repeat_interleave(side, 1)[:queries, :keys]
 
     def by_blocks(masked: Capture) -> Attend:
         call = dense(replace(masked, attn_mask=None))
-        return partial(call, block_mask=blocks[None, None], block_size=(BLOCK, BLOCK))
+        return partial(call, block_mask=blocks[None, None], block_size=side)
 
-    name = f"{case.layer}, {BLOCK_SHARE:.0%} of the {BLOCK} x {BLOCK} blocks"
+    name = f"{case.layer}, {BLOCK_SHARE:.0%} of the {side} x {side} blocks"
     masked = replace(case, attn_mask=expanded[None, None], layer=name)
     contenders = {BY_BLOCKS: by_blocks, EXPANDED: dense}
     return compare(masked, contenders, unmasked={OURS: dense}, runs=_RUNS)

@@ -57,7 +57,8 @@ def test_a_replay_gives_each_density_of_each_method_and_a_plot(kitchen_calls, tm
 def test_random_blocks_are_judged_by_their_mask_and_timed_against_the_dense_call():
     rows = list(sparse.measure(Settings(CPU, [Shape(1, 1, 600, 64)])))
     assert sparse.by_density(rows) == rows[:1]
-    results = rows[1]["results"]
+    assert [row["case"].split()[-2] for row in rows[1:]] == ["128", "64"]
+    results = rows[-1]["results"]
     assert all(result["error"] < 0.02 for result in results.values())
     share = results[sparse.BY_BLOCKS]["ms"] / results["sageattn256"]["ms"]
     assert f"{share:.2f}" in sparse.report(rows).splitlines()[-1]
