@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -32,21 +33,17 @@ BY_BLOCKS, EXPANDED = f"{OURS} block_mask", f"{OURS} attn_mask"
 
 _RUNS = (5, 10.0)  # rounds, and milliseconds a run
 _SAMPLE = (32, 512)  # heads and rows that are judged; a few of each have much of the error
+_CAVEAT = "Random keys have no order to find: a density's error means something only with --replay."
 
 
 def measure(settings: Settings) -> Iterator[Row]:
     dense = ours(backend=settings.backend)
-    # Random keys have no order to find, so their error says nothing, and one density will do.
-    densities = DENSITIES if settings.replay else (0.2,)
     contenders: dict[str, Contender] = {TORCH: torch_default, OURS: dense}
-    for density in densities:
+    for density in DENSITIES:
         contenders[f"{OURS} at {density}"] = ours(backend=settings.backend, density=density)
     if importlib.util.find_spec("comfy_kitchen"):
-        for method, options in KITCHEN_METHODS.items():
-            for density in densities:
-                contenders[f"{KITCHEN} {method} at {density}"] = partial(
-                    _sol_attn, density, options
-                )
+        for (method, options), density in product(KITCHEN_METHODS.items(), DENSITIES):
+            contenders[f"{KITCHEN} {method} at {density}"] = partial(_sol_attn, density, options)
     for case in settings.cases(SHAPES):
         yield compare(case, contenders, runs=_RUNS, sample=_SAMPLE)
     if not settings.replay:
@@ -91,7 +88,7 @@ def report(rows: list[Row]) -> str:
         cells = (brief(results[name], ratio=False) for name in (BY_BLOCKS, EXPANDED, OURS))
         return [row["case"], *cells, number(masked and dense and masked / dense, ".2f")]
 
-    tables = [by_contender(by_density(rows))]
+    tables = [by_contender(by_density(rows)), _CAVEAT]
     if lines := [line(row) for row in rows if BY_BLOCKS in row["results"]]:
         tables.append(render(["Shape", BY_BLOCKS, EXPANDED, OURS, "of the dense time"], lines))
     return "\n\n".join(tables)
