@@ -26,8 +26,8 @@ using Vector = float[kDirections];
 
 DEVICE void sum_across_block(Vector& x) {
   __shared__ float of_warp[kMostThreads / 32 * kDirections];
-  float own =
-      across_lanes<Sum, 32, kDirections>(scatter_across_lanes<Sum>(x));  // element lane % 16
+  // A lane has element lane % 16.
+  float own = across_lanes<Sum, 32, kDirections>(scatter_across_lanes<Sum>(x));
   if (warp_count() > 1) {
     if (lane_index() < kDirections) of_warp[warp_index() * kDirections + lane_index()] = own;
     __syncthreads();

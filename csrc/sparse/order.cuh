@@ -95,12 +95,11 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
 
   const int* const order = head.order();
   const uint4* const features = head.features();
-  // Loaded twice, the second time from the cache, since no registers are left to keep them.
   auto sample = [&](int s) {
     return features[order[spaced(part, 2 * threadIdx.x + s, 2 * blockDim.x)]];
   };
-  const uint4 direction = two_means_direction({sample(0), sample(1)});
-  const float a = dot(sample(0), direction), b = dot(sample(1), direction);
+  const uint4 samples[] = {sample(0), sample(1)}, direction = two_means_direction(samples);
+  const float a = dot(samples[0], direction), b = dot(samples[1], direction);
   const float low = -across_block<Max>(-fminf(a, b)), high = across_block<Max>(fmaxf(a, b));
   const float scale = kBins * ptx::reciprocal(high - low + 1);
   auto bin_of = [&](int token) {

@@ -2,9 +2,11 @@
 // sageattn256/backends/cuda/selection.py defines the macros, and backends/sparsity.py explains
 // them.
 #pragma once
+#include "ptx/sync.cuh"
 #include "rows.cuh"
 
-constexpr int kDim = HEAD_DIM;  // padded
+constexpr int kDim = HEAD_DIM;     // padded
+constexpr int kOctets = kDim / 8;  // of a token
 constexpr int kCtaQ = CTA_Q, kCtaK = CTA_K;
 using QType = Q_TYPE;
 using KType = K_TYPE;
@@ -85,16 +87,21 @@ DEVICE u32 pooled_offset(u32 pool, u32 channel) {
   return (square * 32 + row) * 32 + channel % 32;
 }
 
-// A block's KV head. Every grid has the same number of blocks for each.
+// A block's KV head. Every grid has the same number of blocks for each. Heads alternate, so that
+// blocks that run together read neighbouring memory in the NHD layout too.
 struct Head {
   const SelectionArguments& p;
   u32 blocks, block;  // of this KV head
   i64 index;          // over the batch
   int b, kv_head;
 
+  // No kernel lets the next start early: its blocks would crowd onto the few free SMs. Waiting
+  // here still spares the gap between two launches.
   DEVICE explicit Head(const SelectionArguments& p) : p(p) {
-    blocks = gridDim.x / p.all_kv_heads, block = blockIdx.x % blocks, index = blockIdx.x / blocks;
+    blocks = gridDim.x / p.all_kv_heads;
+    block = blockIdx.x / p.all_kv_heads, index = blockIdx.x % p.all_kv_heads;
     b = u32(index) / p.kv_heads, kv_head = u32(index) % p.kv_heads;
+    ptx::wait_for_previous_kernel();
   }
 
   // `member` counts the query heads that share this KV head.

@@ -1,6 +1,7 @@
 // One key, value and query for each 32 positions.
 #pragma once
-#include "sparse/project.cuh"
+#include "sparse/block.cuh"
+#include "sparse/product.cuh"
 
 constexpr int kPoolThreads = POOL_THREADS;
 

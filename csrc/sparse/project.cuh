@@ -3,7 +3,6 @@
 #include "sparse/block.cuh"
 #include "sparse/product.cuh"
 
-constexpr int kOctets = kDim / 8;  // of a token
 constexpr int kSampleThreads = SAMPLE_THREADS, kProjectThreads = PROJECT_THREADS;
 
 // A thread holds eight channels of some of the tokens.
@@ -210,7 +209,8 @@ extern "C" __global__ void __launch_bounds__(kProjectThreads)
   for (int r = 0; r < 4; ++r)
     token[r] = first + r >= p.tokens || head.masked(first + r) ? -1 : first + r;
 
-  constexpr int kBatch = 2;  // steps whose loads are in flight
+  // Steps whose loads are in flight.
+  constexpr int kBatch = kAligned && sizeof(KType) == 2 && kDim > 64 ? 4 : 2;
   const float inverse = 1 / head.keys().spread;
   ROLLED
   for (int batch = 0; batch < kDim; batch += 32 * kBatch) {

@@ -16,7 +16,8 @@ DIRECTION_SAMPLES = 256  # tokens a KV head that the directions are found from
 DIRECTION_ROUNDS = 2  # of subspace iteration
 FEATURE_RMS = 32.0  # of the leading direction, in INT8
 HALVING_ROUNDS = 6  # of 2-means
-MOST_PART_SAMPLES = 2048
+# A part is sampled at least this densely, by a power of two of tokens within these bounds.
+PART_SAMPLE_STRIDE, FEWEST_PART_SAMPLES, MOST_PART_SAMPLES = 12, 64, 1024
 BINS = 256  # of the histograms from which the kernels take a median or a threshold
 # Pooling errs by a pool's weight and by how unlike its keys are. A tile's priority is its share of
 # the softmax times this power of their variance, which gives a quarter less error than 0 would.
@@ -74,7 +75,8 @@ class Sparsity:
         samples, parts = [], {(len(self.dense_tokens), self.tokens)}
         while cuts := [(a, cut, b) for a, b in parts if (cut := self._middle(a, b)) < b]:
             largest = max(end - start for start, _, end in cuts)
-            samples.append(min(max(64, 1 << (largest // 12).bit_length()), MOST_PART_SAMPLES))
+            count = 1 << (largest // PART_SAMPLE_STRIDE).bit_length()
+            samples.append(min(max(count, FEWEST_PART_SAMPLES), MOST_PART_SAMPLES))
             halves = (half for start, cut, end in cuts for half in ((start, cut), (cut, end)))
             # Parts that lie a whole largest unit apart are cut alike, so one stands for all.
             parts = {(a % self.units[0], a % self.units[0] + b - a) for a, b in halves}

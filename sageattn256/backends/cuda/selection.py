@@ -237,8 +237,8 @@ class Selector:
         device = self._problem.device
         stream = torch._C._cuda_getCurrentRawStream(device.index)
         if stream not in self._chains:
-            # Kernels that start early crowd onto the few free SMs, which costs more than it saves.
-            self._chains[stream] = driver.Chain(self._steps, device.index, stream, overlap=False)
+            overlap = torch.cuda.get_device_capability(device) >= (9, 0)
+            self._chains[stream] = driver.Chain(self._steps, device.index, stream, overlap)
         selection = self._allocate()
         # torch's allocator hands this out again only to later work on the same stream.
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
