@@ -1,12 +1,29 @@
+import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import sageattn256
 
+PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
 
-def test_the_api_page_lists_what_the_package_exports():
-    page = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
-    table = page.partition("## What is public")[2].partition("imported from their modules")[0]
+
+def test_the_page_lists_what_the_package_exports():
+    table = PAGE.partition("## What is public")[2].partition("imported from their modules")[0]
     first_cells = " ".join(line.split("|")[1] for line in table.splitlines() if line[:1] == "|")
     exported = {re.sub(r"(?<=_pv_).*", "*", name) for name in sageattn256.__all__}
     assert set(re.findall(r"`(.+?)`", first_cells)) == exported
+
+
+@pytest.mark.parametrize(
+    "name", ["sageattn", "sageattn_varlen", "scaled_dot_product_attention", "patch_diffusers"]
+)
+def test_a_signature_on_the_page_is_the_functions(name):
+    shown = PAGE.partition(f"## {name}\n\n```python\n{name}(")[2].partition(")\n```")[0]
+    functions = eval(f"lambda {' '.join(shown.split())}: None"), getattr(sageattn256, name)
+    documented, real = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        for function in functions
+    )
+    assert documented == real

@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device: torch.device = args.device
     problems = _show("Installation", installation.findings(device))
-    problems += _show("Self-test against float64", selftest.findings(device, args.all_precisions))
+    title = "Self-test against float64 (on a GPU, a first run compiles for a minute or more)"
+    problems += _show(title, selftest.findings(device, args.all_precisions))
     problems += _show("In force", in_force.findings(device))
     print(f"Problems found: {problems}" if problems else "No problems found.")
     return 1 if problems else 0
