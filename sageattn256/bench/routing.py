@@ -1,12 +1,11 @@
 """Whether `scaled_dot_product_attention` picks the faster way, and what picking costs."""
 
 import contextlib
-import os
 import pickle
 import subprocess
 import sys
-import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -18,9 +17,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import router, scaled_dot_product_attention
 from ..capture import Capture
+from ..router import store
 from ..table import render
 from ..timing import synchronize
-from .compare import SHORT_RUNS, compare
+from .compare import compare
 from .contenders import TORCH, Contender, like_torch, ours, torch_default
 from .reports import failure, number
 from .settings import Row, Settings
@@ -28,6 +28,7 @@ from .shapes import GRID, SMALL, Shape
 
 ROUTER, OURS = "router", "sageattn"
 DEFAULT, EFFICIENT = "its default kernels", "its memory-efficient kernel alone, as on Windows"
+RUNS = (25, 2.0)  # many short ones, since the host's speed drifts and the quickest calls wait on it
 
 # Sizes that a table gets wrong, and heads that our kernels pad.
 AWKWARD = [
@@ -39,21 +40,19 @@ AWKWARD = [
 MASKED = Shape(2, 16, 4096, 64, name="random bool mask")
 
 
-def measure(settings: Settings, runs: tuple[int, float] = SHORT_RUNS) -> Iterator[Row]:
-    """Starts from an empty store of timings, and leaves the user's own as it is."""
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        mock.patch.dict(os.environ, SAGEATTN256_CACHE=cache),
-    ):
+def measure(settings: Settings, runs: tuple[int, float] = RUNS) -> Iterator[Row]:
+    """Stores its timings under a name of its own, so it starts with none and spares the user's."""
+    prefix = f"bench-{uuid.uuid4().hex}-"
+    with mock.patch.object(store, "PREFIX", prefix):
         router.forget()
         row: Row = {}
         try:
             for kernels, case in _cases(settings):
                 yield (row := _measure(case, runs) | {"kernels": kernels})
             if settings.device.type == "cuda":
-                row["timings_in_second_process"] = _in_second_process(settings)
+                row["timings_in_second_process"] = _in_second_process(settings, prefix)
         finally:
-            router.forget()
+            router.forget(on_disk=True)
 
 
 def held_to(kernels: str) -> contextlib.AbstractContextManager[Any]:
@@ -99,8 +98,8 @@ def _measure(case: Capture, runs: tuple[int, float]) -> Row:
     }
 
 
-def _in_second_process(settings: Settings) -> int:
-    command = [sys.executable, "-m", __name__]
+def _in_second_process(settings: Settings, prefix: str) -> int:
+    command = [sys.executable, "-m", __name__, prefix]
     child = subprocess.run(command, input=pickle.dumps(settings), capture_output=True)
     if child.returncode:
         raise RuntimeError(f"the second process failed:\n{child.stderr.decode(errors='replace')}")
@@ -158,4 +157,5 @@ def report(rows: list[Row]) -> str:
 
 
 if __name__ == "__main__":
+    store.PREFIX = sys.argv[1]
     print(_count_timings(pickle.load(sys.stdin.buffer)))

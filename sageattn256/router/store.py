@@ -17,7 +17,7 @@ from .decision import Timing
 
 BUCKETS_AN_OCTAVE = 4  # so a prompt's length seldom makes a new kind of call
 _MOST_KEPT = 1024
-_PREFIX = "timing-"
+PREFIX = "timing-"
 
 # This process's timings, for a store that cannot be written. All are for one operation.
 _kept: dict[str, Timing] = {}
@@ -39,7 +39,7 @@ def key(call: Call, request: Request, target: Target, rival: str) -> str:
         request.train,
     )
     ours = target.backend, target.precision, fingerprint.sources(), calibration.stored(call.device)
-    return _PREFIX + fingerprint.digest(kind, ours, rival, _machine(call.device))
+    return PREFIX + fingerprint.digest(kind, ours, rival, _machine(call.device))
 
 
 def read(key: str, call: Call) -> Timing | None:
@@ -56,7 +56,7 @@ def write(key: str, call: Call, timing: Timing) -> None:
 
 
 def files() -> list[Path]:
-    return list(disk.directory().glob(f"{_PREFIX}*"))
+    return list(disk.directory().glob(f"{PREFIX}*"))
 
 
 def forget(on_disk: bool) -> None:
