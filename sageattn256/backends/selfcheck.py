@@ -2,14 +2,13 @@
 
 import json
 import math
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
-from .. import cures
+from .. import cures, environment
 from ..errors import SelfCheckError, SetupError
 from ..problem import Problem
 from ..recipe import Precision
@@ -46,10 +45,7 @@ _verdicts: dict[tuple[str, Kind, torch.device], Verdict] = {}
 
 
 def enabled() -> bool:
-    setting = os.environ.get(SWITCH, "").strip() or "1"
-    if setting not in ("0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, got {setting!r}")
-    return setting == "1"
+    return environment.is_on(SWITCH)
 
 
 def expected_error(precision: Precision) -> float:

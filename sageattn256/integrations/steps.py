@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from numbers import Real
 
 from torch import Tensor
+
+from .. import sparse_arguments
 
 EARLY, LATE = "early step", "late step"
 # By default the first fifth of the steps is dense: they lay the picture out.
@@ -49,6 +50,5 @@ def check_density(density: float | None) -> float | None:
     """The density as a float, or None where it asks for dense attention."""
     if density is None:
         return None
-    if isinstance(density, bool) or not isinstance(density, Real) or not 0 < density <= 1:
-        raise ValueError(f"density must be above 0 and at most 1, or None; got {density!r}")
+    sparse_arguments.check_density(density)
     return None if density == 1 else float(density)

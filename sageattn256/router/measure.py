@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -11,16 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from .. import sdpa
+from ..environment import is_on
 from ..errors import SelfCheckError, UnsupportedError
 from ..timing import interleaved, mean_ms
 from ..tracing import is_recorded
 from . import store
 from .call import Call, Options, Request, Target, describe
 from .decision import Timing, why_dense
-from .run import quantized
+from .run import Attend, forward_and_backward, quantized
 
 logger = logging.getLogger("sageattn256")
 
@@ -120,20 +119,13 @@ def made_up(call: Call) -> sdpa.Tensors:
 
 def status() -> str:
     """How calls are routed in this process, in a few words."""
-    how = "by measurement" if _is_on() else f"by stored timings and tables ({SETTING} is 0)"
+    how = "by measurement" if is_on(SETTING) else f"by stored timings and tables ({SETTING} is 0)"
     return f"{how}; {len(store.files())} timings stored"
-
-
-def _is_on() -> bool:
-    setting = os.environ.get(SETTING, "").strip() or "1"
-    if setting not in ("0", "1"):
-        raise ValueError(f"{SETTING} must be 0 or 1, got {setting!r}")
-    return setting == "1"
 
 
 def _may_time(device: torch.device) -> bool:
     # A FLOP counter or a tracer would record the timed calls too.
-    return _is_on() and not is_recorded() and not is_capturing(device)
+    return is_on(SETTING) and not is_recorded() and not is_capturing(device)
 
 
 def _sample_size(call: Call) -> tuple[int, int]:
@@ -161,14 +153,16 @@ def _sample(call: Call, tensors: sdpa.Tensors) -> sdpa.Tensors:
 def _time(
     tensors: sdpa.Tensors, causal: bool, request: Request, options: Options, rival: Rival
 ) -> Timing:
-    ways: dict[str, Callable[..., Tensor]] = {
-        "rival": lambda *tensors: rival.attend(*tensors, causal),
-        "dense": lambda *x: quantized(x, causal, None, request._replace(density=None), options),
-    }
+    def ours(density: float | None) -> Attend:
+        return lambda x: quantized(x, causal, None, request._replace(density=density), options)
+
+    ways: dict[str, Attend] = {"rival": lambda x: rival.attend(*x, causal), "dense": ours(None)}
     if request.density is not None:
-        ways["sparse"] = lambda *x: quantized(x, causal, None, request, options)
-    device, each_way = tensors[0].device, _forward_and_backward if request.train else _forward
-    calls = {name: partial(each_way, way, *tensors) for name, way in ways.items()}
+        ways["sparse"] = ours(request.density)
+    if request.train:
+        ways = {name: partial(forward_and_backward, way) for name, way in ways.items()}
+    calls = {name: partial(way, tensors) for name, way in ways.items()}
+    device = tensors[0].device
 
     calls["rival"]()
     rival_ms = mean_ms(calls["rival"], 1, device)
@@ -179,17 +173,3 @@ def _time(
     rounds = max(1, min(MOST_ROUNDS, int(BUDGET_MS / rival_ms)))
     times = interleaved(calls, device, rounds, RUN_MS)
     return Timing(times["rival"], times["dense"], times.get("sparse"))
-
-
-def _forward(attend: Callable[..., Tensor], *tensors: Tensor | None) -> None:
-    attend(*tensors)  # autograd is off, or no input wants a gradient
-
-
-def _forward_and_backward(
-    attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None
-) -> None:
-    # Hooks of our own, or a checkpoint around this call would miss our tensors when it recomputes.
-    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, lambda x: x):
-        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
-        out = attend(*inputs, mask)
-        torch.autograd.grad(out, inputs, q.detach())

@@ -14,7 +14,7 @@ from .. import sdpa
 from ..errors import SelfCheckError, UnsupportedError
 from ..recipe import Precision, check_options
 from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
-from . import measure, traced
+from . import measure, probe, traced
 from .call import Options, Request, describe, find_target
 from .decision import SLOWER, Route, decide
 from .measure import TORCH, Rival
@@ -79,8 +79,6 @@ class Router:
         layer: str = "",
         precision: Precision | None = None,
         keep_exact: str | None = None,
-        always: bool = False,
-        return_lse: bool = False,
         density: float | None = None,
         dense_tokens: slice | None = None,
         train: bool = False,
@@ -90,7 +88,7 @@ class Router:
         """`serve`, with torch's arguments first and the fields of a `Request` by name."""
         span = (0, 0) if dense_tokens is None else (dense_tokens.start, dense_tokens.stop)
         density = None if density == 1 else density
-        request = Request(precision, keep_exact, always, return_lse, density, span, train)
+        request = Request(precision, keep_exact, density=density, dense_tokens=span, train=train)
         return self.serve(layer, request, rival, *arguments, **keywords)
 
     def serve(
@@ -190,14 +188,16 @@ class Router:
             request = request._replace(always=True)
         route = decide(call, request, target, self._strict)
         if is_dynamo_compiling():
-            return traced.settle(route, call, request, target, options)
-        if route.guessed:
+            route = traced.timed(route, call, request, target, options)
+        elif route.guessed:
             try:
                 as_4d = partial(sdpa.as_4d, *tensors)
                 timing = measure.find_timing(call, request, target, options, rival, as_4d)
             except SelfCheckError as error:
                 return self._failed(error)
             route = decide(call, request, target, self._strict, timing)
+        if is_dynamo_compiling() or request.train:
+            route = probe.checked(route, call, request, target, options)
         return route
 
     def _outline_decides(self, route: Route, request: Request, dtype: torch.dtype) -> bool:

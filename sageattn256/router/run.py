@@ -5,6 +5,9 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+
 from .. import operator, sdpa
 from ..attention import sageattn
 from ..errors import SelfCheckError
@@ -12,6 +15,7 @@ from ..tracing import is_recorded
 from .call import Options, Request
 from .decision import BROKEN, Route
 
+Attend = Callable[[sdpa.Tensors], Any]
 Run = Callable[[sdpa.Tensors, float | None], Any]  # from the tensors and the scale
 
 logger = logging.getLogger("sageattn256")
@@ -68,6 +72,15 @@ def runner(tensors: sdpa.Tensors, causal: bool, request: Request, options: Optio
     as_it_is = query.ndim == 4 and len(key) == len(query) and not sdpa.autocast_dtype(query.device)
     special = request.return_lse or request.density or request.train or query.is_meta
     return directly if as_it_is and not special else in_general
+
+
+def forward_and_backward(attend: Attend, tensors: sdpa.Tensors) -> None:
+    """Run both passes, apart from the caller's autograd graph."""
+    q, k, v, mask = tensors
+    # Hooks of our own, or a checkpoint around this call would miss our tensors when it recomputes.
+    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda x: x):
+        q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+        torch.autograd.grad(attend((q, k, v, mask)), (q, k, v), q.detach())
 
 
 def report_broken(error: SelfCheckError) -> Route:

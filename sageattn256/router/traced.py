@@ -8,37 +8,31 @@ import torch
 from ..errors import SelfCheckError
 from ..tracing import trace_time
 from . import measure
-from .call import Call, Mask, Options, Request, Target, padded
-from .decision import BROKEN, Route, Timing, decide
-from .run import quantized, report_broken
-
-_PROBE_TOKENS = 256
+from .call import Call, Mask, Options, Request, Target
+from .decision import Route, Timing, decide
+from .run import report_broken
 
 
-def settle(route: Route, call: Call, request: Request, target: Target, options: Options) -> Route:
+def timed(route: Route, call: Call, request: Request, target: Target, options: Options) -> Route:
     """The route that a graph is to keep.
 
     A call of fixed sizes is timed on made-up tensors, and shares its answer with eager calls.
     Symbolic sizes stay with the table, which splits them among few graphs.
     """
-    mask = None if call.mask is None else tuple(call.mask)
     if route.guessed and _is_static(call):
-        fields = (*call[:8], mask, call.causal)
+        # Only plain tuples pass into a function that runs at trace time.
+        fields = tuple(call._replace(mask=call.mask and tuple(call.mask)))  # type: ignore[arg-type]
         wishes = request.return_lse, request.density, request.train
         if (timing := _timing(fields, wishes, tuple(target), options)) is not None:
             route = decide(call, request, target, False, Timing(*timing))
-    # A graph cannot fall back once it runs, so the kernel has its self-check now.
-    if route.reason is None and target.capability is not None:
-        head_dim, density = padded(call.head_dim), request.density if route.sparse else None
-        if _is_broken(call.device, call.dtype, head_dim, mask, call.causal, density, options):
-            return Route(BROKEN, refused=True)
     return route
 
 
 def _is_static(call: Call) -> bool:
     # The compiler has imported this module. Importing it ourselves would take a second.
     is_static = torch.fx.experimental.symbolic_shapes.has_static_value
-    return all([is_static(size) for size in call[2:8]])
+    sizes = call.batch, call.heads, call.kv_heads, call.queries, call.keys, call.head_dim
+    return all([is_static(size) for size in sizes])
 
 
 @trace_time
@@ -57,26 +51,3 @@ def _timing(fields: tuple, wishes: tuple, target: tuple, options: Options) -> An
         report_broken(error)
         return None
     return timing and tuple(timing)
-
-
-@trace_time
-def _is_broken(
-    device: torch.device,
-    dtype: torch.dtype,
-    head_dim: int,
-    mask: Any,
-    causal: bool,
-    density: float | None,
-    options: Options,
-) -> bool:
-    x = torch.zeros(1, 1, _PROBE_TOKENS, head_dim, dtype=dtype, device=device)
-    if mask is not None:
-        kind = Mask(*mask)
-        rows = _PROBE_TOKENS if kind.by_query else 1
-        mask = torch.ones(rows, _PROBE_TOKENS, dtype=kind.dtype, device=device)
-    try:
-        quantized((x, x, x, mask), causal, None, Request(density=density), options)
-    except SelfCheckError as error:
-        report_broken(error)
-        return True
-    return False

@@ -15,7 +15,7 @@ from .scope import Attend
 Handler = Callable[..., Tensor | None]
 
 _DENOISER_WORDS = {"unet", "transformer", "controlnet", "prior"}
-_ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "dispatch_attention_fn", "flex_attention"}
+_ATTENTION_FUNCTIONS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
 _Self = TypeVar("_Self", bound="Interception")
 
@@ -70,7 +70,8 @@ class Interception:
             for path, module in denoiser.named_modules(prefix=name):
                 if module is denoiser or _is_attention(module):
                     attend = attend_for(path.replace("._orig_mod", ""))
-                    attend.expects_call = list(filter(_is_attention, module.modules())) == [module]
+                    innermost = list(filter(_is_attention, module.modules())) == [module]
+                    attend.expects_call = innermost or _names_flex(module)
                     self._added.append((weakref.ref(module), attend))
         self._apply(site.add)
 
@@ -118,10 +119,16 @@ def _is_attention(module: nn.Module) -> bool:
         "processor" in vars(module)
         or "processor" in module._modules
         or type(module).__name__.endswith("Attention")
-        or _names_attention(module)
+        or not _ATTENTION_FUNCTIONS.isdisjoint(_names_in_forward(module))
+        or _names_flex(module)
     )
 
 
-def _names_attention(module: nn.Module) -> bool:
+def _names_flex(module: nn.Module) -> bool:
+    """It is seldom called uncompiled, so it goes by names such as `flex_attention_compiled`."""
+    return any("flex_attention" in name for name in _names_in_forward(module))
+
+
+def _names_in_forward(module: nn.Module) -> tuple[str, ...]:
     code = getattr(type(module).forward, "__code__", None)
-    return code is not None and not _ATTENTION_FUNCTIONS.isdisjoint(code.co_names)
+    return () if code is None else code.co_names

@@ -193,3 +193,15 @@ def test_a_layer_that_calls_flex_attention_is_reported(compiled):
         (torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(X)
     assert (patch.stats.quantized, patch.stats.exact) == (2, {BYPASSED: 1})
     assert scope.current() is None
+
+
+def test_so_is_a_model_that_calls_it_between_its_layers_and_by_another_name():
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self.compiled_flex_attention(self[0](x))
+
+    model = Model(Attention())
+    model.compiled_flex_attention = torch.sin
+    with patch_diffusers(model, always=True) as patch:
+        model(X)
+    assert (patch.stats.quantized, patch.stats.exact) == (1, {BYPASSED: 1})

@@ -118,5 +118,5 @@ def test_compiled_blocks_follow_the_prompts_length():
     ],
 )
 def test_options_that_would_be_ignored_are_refused(options, shown):
-    with pytest.raises(ValueError, match=shown):
+    with pytest.raises((ValueError, TypeError), match=shown):
         patch_diffusers(Block(), **options)

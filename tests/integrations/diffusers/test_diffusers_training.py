@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +12,20 @@ from peft import LoraConfig
 from tiny_models import TINY, Block, tiny
 from torch.utils.checkpoint import checkpoint
 
-from sageattn256 import UnsupportedError, patch_diffusers, sageattn
+from sageattn256 import (
+    SelfCheckError,
+    UnsupportedError,
+    backends,
+    gradients,
+    patch_diffusers,
+    sageattn,
+)
 from sageattn256.accuracy import relative_error
 from sageattn256.bench import models
 from sageattn256.bench.settings import Settings
 from sageattn256.integrations.diffusers.layer import INNER_CHECKPOINT
 from sageattn256.router import SLOWER, Rival, Router, measure
+from sageattn256.router.decision import BROKEN
 
 REAL_TIME = measure._time
 X = torch.randn(1, 2, 48, 32, generator=torch.Generator().manual_seed(0))
@@ -47,16 +56,16 @@ def test_a_lora_gets_close_gradients_and_the_same_ones_with_checkpointing(autoca
     model.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
 
-    def gradients():
+    def of_lora():
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             loss = model(**inputs).sample.float().square().sum()
         return torch.cat([x.flatten() for x in torch.autograd.grad(loss, weights)])
 
-    exact = gradients()
+    exact = of_lora()
     with patch_diffusers(model, always=True, strict=True, train=True) as patch:
-        plain = gradients()
+        plain = of_lora()
         model.enable_gradient_checkpointing()
-        assert torch.equal(gradients(), plain)
+        assert torch.equal(of_lora(), plain)
     assert 0 < relative_error(plain, exact) < 0.04
     assert (patch.stats.quantized, patch.stats.exact) == (9, {})
 
@@ -145,6 +154,18 @@ def test_what_has_no_backward_pass_goes_to_torch():
     assert (patch.stats.quantized, patch.stats.exact) == (1, {"gradients required": 1})
     with pytest.raises(UnsupportedError, match="gradients"):
         Router(always=True, strict=True, qk_dtype="fp8").attend(X, X, X, train=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_broken_backward_kernel_is_found_before_the_forward_pass(fake_gpu, monkeypatch, compiled):
+    torch.compiler.reset()
+    monkeypatch.setattr(gradients, "_prepared", {})
+    monkeypatch.setattr(backends, "prepare_backward", mock.Mock(side_effect=SelfCheckError("bad")))
+    model = Block()
+    with patch_diffusers(model, always=True, train=True) as patch:
+        run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
+        assert torch.equal(gradient(run), gradient(Block()))
+    assert (patch.stats.quantized, patch.stats.exact) == (0, {BROKEN: 1})
 
 
 @pytest.mark.parametrize("name", ["AuraFlow", "Ideogram 4"])
