@@ -11,6 +11,8 @@ Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 # Not F's name for it, which the patch and users point at other functions.
 torch_attention = torch._C._nn.scaled_dot_product_attention
+# torch.backends.cuda has these behind a Python function.
+flash_enabled, cudnn_enabled = torch._C._get_flash_sdp_enabled, torch._C._get_cudnn_sdp_enabled
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 

@@ -4,7 +4,7 @@
 it a timing from `measure` where one would settle the matter.
 """
 
-from .call import Request
+from .call import USUAL, Request
 from .decision import NO_GPU, SLOWER
 from .function import forget, scaled_dot_product_attention
 from .measure import TORCH, Rival, status
@@ -14,6 +14,7 @@ __all__ = [
     "NO_GPU",
     "SLOWER",
     "TORCH",
+    "USUAL",
     "Request",
     "Rival",
     "Router",

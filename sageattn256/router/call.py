@@ -27,6 +27,9 @@ class Request(NamedTuple):
     train: bool = False  # gradients may be asked for, so the backward pass counts too
 
 
+USUAL = Request()  # this very object is looked up faster than its equals
+
+
 class Mask(NamedTuple):
     """What of a mask bears on the speed."""
 

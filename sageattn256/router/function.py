@@ -3,18 +3,18 @@
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
 from .. import slot
-from ..sdpa import torch_attention
+from ..sdpa import cudnn_enabled, flash_enabled, torch_attention
 from ..stats import Stats
 from . import store
-from .call import Request
+from .call import USUAL
 from .measure import TORCH
 from .router import Router
 
 _router = Router(stats=Stats(in_graphs=False))  # nobody reads its counts
-_ANY = Request()
 
 
 def scaled_dot_product_attention(
@@ -34,13 +34,19 @@ def scaled_dot_product_attention(
     if has_torch_function_variadic(query, key, value, attn_mask):
         keywords = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         return _overridden(query, key, value, **keywords, scale=scale, enable_gqa=enable_gqa)
+    if attn_mask is None and not (is_causal or enable_gqa or dropout_p or is_dynamo_compiling()):
+        # `serve` would find this outline too, but calling it costs the quickest calls 5%.
+        try:
+            left = (query.shape, key.nbytes, flash_enabled(), cudnn_enabled()) in _router.memo
+        except (RuntimeError, TypeError):  # no sizes, or symbolic ones
+            left = False
+        if left and scale is None:
+            return torch_attention(query, key, value)  # torch takes a while to parse the others
     out = _router.serve(
-        "", _ANY, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+        "", USUAL, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
     )
     if out is not None:
         return out
-    if attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa):
-        return torch_attention(query, key, value)  # torch takes a while to parse the others
     return torch_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
@@ -53,5 +59,5 @@ def forget(on_disk: bool = False) -> None:
 
 
 def _overridden(*args: Any, **kwargs: Any) -> Tensor:
-    out = slot.unobserved(_router.serve, ("", _ANY, TORCH, *args), kwargs)
+    out = slot.unobserved(_router.serve, ("", USUAL, TORCH, *args), kwargs)
     return slot.call_overridden(torch_attention, args, kwargs) if out is None else out

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _get_cudnn_sdp_enabled, _get_flash_sdp_enabled, _is_any_autocast_enabled
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from .. import sdpa
 from ..errors import SelfCheckError, UnsupportedError
 from ..recipe import Precision, check_options
+from ..sdpa import cudnn_enabled, flash_enabled
 from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
 from . import measure, probe, traced
-from .call import Options, Request, describe, find_target
+from .call import USUAL, Options, Request, describe, find_target
 from .decision import SLOWER, Route, decide
 from .measure import TORCH, Rival
 from .run import Run, quantized, report_broken, runner
@@ -53,7 +54,8 @@ class Router:
         self._strict = strict
         self._stats = Stats() if stats is None else stats
         self._options: Any = tuple(sageattn_options.get(name) for name in _OPTIONS)
-        self._memo: dict[Hashable, _Entry] = {}
+        # Keyed by outline where that alone leaves a call, else by outline and details
+        self.memo: dict[Hashable, _Entry] = {}
 
     @property
     def stats(self) -> Stats:
@@ -62,7 +64,7 @@ class Router:
     @stats.setter
     def stats(self, stats: Stats) -> None:
         if stats is not self._stats:
-            self._stats, self._memo = stats, {}  # its entries count into the old one
+            self._stats, self.memo = stats, {}  # its entries count into the old one
 
     def refuse_precision_options(self) -> None:
         """For a caller with a profile, beside which those options would be ignored."""
@@ -111,20 +113,14 @@ class Router:
             return self._trace(layer, request, tensors, dropout_p, is_causal, scale, enable_gqa)
 
         # Most calls that are left are small and bound by the host. Leaving a call is never wrong,
-        # so they are found by their outline: only what bears on the speed.
+        # so they are found by their outline: the least that tells their speed.
         try:
-            outline = (
-                query.shape,
-                key.shape,
-                query.dtype,
-                attn_mask is None or (attn_mask.shape, attn_mask.dtype),
-                is_causal,
-                request,
-                rival.name,
-                _get_flash_sdp_enabled(),
-                _get_cudnn_sdp_enabled(),
-            )
-            entry = self._memo.get(outline)
+            outline: tuple = query.shape, key.nbytes, flash_enabled(), cudnn_enabled()
+            plain = attn_mask is None and not (is_causal or enable_gqa)
+            if not (plain and request is USUAL and rival is TORCH):
+                mask = attn_mask is None or (attn_mask.shape, attn_mask.dtype)
+                outline += mask, is_causal, enable_gqa, key.shape, request, rival.name
+            entry = self.memo.get(outline)
         except (RuntimeError, TypeError):  # no sizes, or symbolic ones
             return self._leave_shapeless(layer, request)
         if entry is not None:
@@ -139,23 +135,23 @@ class Router:
         details = obstacle or (
             train,
             query.device,
+            key.shape,
             value.shape,
+            query.dtype,
             key.dtype,
             value.dtype,
-            enable_gqa,
             _is_any_autocast_enabled() and sdpa.autocast_dtype(query.device),
         )
-        entry = self._memo.get((outline, details))
+        entry = self.memo.get((outline, details))
         if entry is None:
             if _shapeless(query, key):
                 return self._leave_shapeless(layer, request)
             now = request._replace(train=train)
             route = self._decide(now, rival, tensors, is_causal, enable_gqa, obstacle)
-            entry = _Entry(self._tallies(route, layer, request, query.shape, key.shape[-2]))
-            if route.reason is None:
-                entry = entry._replace(run=runner(tensors, is_causal, *self._how(route, now)))
-            by_outline = self._outline_decides(route, request, query.dtype)
+            run = None if route.reason else runner(tensors, is_causal, *self._how(route, now))
+            entry = _Entry(self._tallies(route, layer, request, query, key), run)
             if not (route.guessed and measure.is_capturing(query.device)):  # it can be timed later
+                by_outline = self._outline_decides(route, request, query.dtype)
                 self._remember(outline if by_outline else (outline, details), entry)
 
         result = None
@@ -163,8 +159,7 @@ class Router:
             try:
                 result = entry.run(tensors, scale)
             except (UnsupportedError, SelfCheckError) as error:
-                route = self._failed(error)
-                entry = _Entry(self._tallies(route, layer, request, query.shape, key.shape[-2]))
+                entry = _Entry(self._tallies(self._failed(error), layer, request, query, key))
                 self._remember((outline, details), entry)
         next(entry.tallies[layer])
         return result
@@ -215,10 +210,11 @@ class Router:
         return self._options[0], chosen.qk, chosen.pv, chosen.accum
 
     def _tallies(
-        self, route: Route, layer: str, request: Request, shape: tuple[int, ...], keys: int
+        self, route: Route, layer: str, request: Request, query: Tensor, key: Tensor
     ) -> Tallies:
+        shape, keys = tuple(query.shape), key.shape[-2]
         how, detail = self._announce(route, layer, request, shape, keys)
-        outcome = Outcome(tuple(shape), keys, how, detail, route.speedup, route.saved_ms)
+        outcome = Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
         return self._stats.tallies(outcome)
 
     def _how(self, route: Route, request: Request) -> tuple[Request, Options]:
@@ -244,9 +240,9 @@ class Router:
         return LEFT if request.keep_exact is None else KEPT, reason
 
     def _remember(self, key: Hashable, entry: _Entry) -> None:
-        if len(self._memo) >= MEMO_SIZE:
-            self._memo.clear()
-        self._memo[key] = entry
+        if len(self.memo) >= MEMO_SIZE:
+            self.memo.clear()
+        self.memo[key] = entry
 
     def _failed(self, error: UnsupportedError | SelfCheckError) -> Route:
         if isinstance(error, UnsupportedError):

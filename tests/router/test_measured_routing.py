@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -268,6 +269,25 @@ def test_a_remembered_route_quantizes_no_call_that_only_looks_alike(fake_gpu, ch
     assert [out is None for out in outs] == [False, True, False]
 
 
+def test_a_float32_call_that_was_left_is_judged_again_under_autocast(fake_gpu):
+    tensors, fake_gpu.speedup = x(), 0.5
+    exact = scaled_dot_product_attention(*tensors)
+    assert torch.equal(exact, F.scaled_dot_product_attention(*tensors))
+    fake_gpu.speedup = 2
+    expected = sageattn(*(each.bfloat16() for each in tensors))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(scaled_dot_product_attention(*tensors), expected)
+
+
+def test_a_remembered_route_takes_any_scale_and_shows_its_operator_to_a_tracer(fake_gpu):
+    tensors = x()
+    for scale in (None, 0.5, 1, torch.tensor(0.25)):
+        out = scaled_dot_product_attention(*tensors, scale=scale)
+        assert torch.equal(out, sageattn(*tensors, sm_scale=scale))
+    graph = make_fx(lambda *tensors: scaled_dot_product_attention(*tensors))(*tensors)
+    assert "sageattn256.attention" in graph.code
+
+
 def test_the_report_gives_the_measured_gain(fake_gpu):
     router = Router(stats=Stats(host="ComfyUI"))
     for _ in range(500):
@@ -293,7 +313,7 @@ def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(monkeypatch)
     router = Router()
     for tokens in range(1, 101):
         router.attend(*x(tokens))
-    assert (len(router._memo) <= 8, len(router.stats.rows())) == (True, 9)
+    assert (len(router.memo) <= 8, len(router.stats.rows())) == (True, 9)
     assert sum(router.stats.exact.values()) == 100
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ...profile import Profile, as_profile
-from ...router import Request, Router
+from ...router import USUAL, Request, Router
 from ...stats import Stats
 from ..steps import Steps, check_density
 from . import parallel
@@ -109,7 +109,7 @@ def patch_diffusers(
         profile.check(denoisers(pipe))
         densities = profile.densities
     _check_together(pipe, steps, density, densities, train)
-    for_all = Request(density=check_density(density))
+    for_all = USUAL if density is None else Request(density=check_density(density))
 
     def layer_for(name: str) -> Layer:
         usual = for_all

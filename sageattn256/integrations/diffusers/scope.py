@@ -236,7 +236,7 @@ def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
         query, key, value = args
         try:
             state.attend, attend.awaited = DECLINE, None
-            out = attend.serve(attend.name, attend.request, rival, query, key, value)
+            out = attend.serve(attend.name, attend.request, TORCH, query, key, value)
         finally:
             state.attend = attend
         return torch_attention(query, key, value) if out is None else out

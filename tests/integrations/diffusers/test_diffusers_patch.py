@@ -12,7 +12,13 @@ import torch
 import torch.nn.functional as F
 from tiny_models import Block, step, tiny
 
-from sageattn256 import UnsupportedError, patch_diffusers, router, sageattn
+from sageattn256 import (
+    UnsupportedError,
+    patch_diffusers,
+    router,
+    sageattn,
+    scaled_dot_product_attention,
+)
 from sageattn256.integrations.diffusers.hooks import denoisers, intercept
 from sageattn256.profile import CHOSEN_EXACT, NOT_TUNED, Profile, ProfileError
 from sageattn256.recipe import Precision
@@ -20,7 +26,7 @@ from sageattn256.router import call
 
 TORCHS = F.scaled_dot_product_attention
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
-LONG = X.repeat(1, 1, 2, 1)
+LONG = X.repeat(1, 1, 2, 1).half()
 
 
 def exact():
@@ -190,9 +196,9 @@ class TestRepeatedCalls:
         [
             (LONG.repeat(1, 1, 2, 1), LONG, {}),
             (LONG, LONG.repeat(1, 1, 2, 1), {}),
-            (LONG.half(), LONG.half(), {}),
+            (LONG.float(), LONG.float(), {}),
             (LONG, LONG, {"is_causal": True}),
-            (LONG, LONG, {"attn_mask": torch.zeros(40, 40)}),
+            (LONG, LONG, {"attn_mask": torch.ones(40, 40) > 0}),
         ],
     )
     def test_a_call_unlike_the_last_is_judged_afresh(self, fake_gpu, query, key, options):
@@ -218,11 +224,16 @@ class TestRepeatedCalls:
         "options", [{"scale": 0.5}, {"dropout_p": 1.0}, {"is_causal": True}, {"enable_gqa": True}]
     )
     def test_torch_gets_the_optional_arguments_of_a_repeat(self, fake_gpu, options):
-        model, query = self.Attention(), X.repeat(1, 2, 1, 1) if "enable_gqa" in options else X
+        model, key = self.Attention(), X.half()
+        tensors = key.repeat(1, 2, 1, 1) if "enable_gqa" in options else key, key, key
+        as_in_a_unet = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False}
         with patch_diffusers(model) as patch:
-            model(query, X, X, enable_gqa=query is not X)
-            assert torch.equal(model(query, X, X, **options), TORCHS(query, X, X, **options))
-        assert patch.stats.exact == {router.SLOWER: 2}
+            for attend in (model, scaled_dot_product_attention):
+                for _ in range(2):
+                    assert torch.equal(attend(key, key, key, **as_in_a_unet), TORCHS(key, key, key))
+                    found = attend(*tensors, **as_in_a_unet | options)
+                    assert torch.equal(found, TORCHS(*tensors, **options))
+        assert patch.stats.exact == {router.SLOWER: 4}
 
     @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
     def test_a_nested_tensor_is_no_repeat(self, fake_gpu, monkeypatch, layout):
@@ -230,7 +241,7 @@ class TestRepeatedCalls:
         rows = [X[0].transpose(0, 1), X[0].transpose(0, 1)[:9]]
         model, nested = self.Attention(), torch.nested.nested_tensor(rows, layout=layout)
         with patch_diffusers(model) as patch:
-            for x in (X, nested.transpose(1, 2)):
+            for x in (X.half(), nested.half().transpose(1, 2)):
                 assert model(x, x, x) is x
         assert (patch.stats.quantized, sum(patch.stats.exact.values())) == (0, 2)
 

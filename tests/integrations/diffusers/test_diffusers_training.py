@@ -174,3 +174,30 @@ def test_the_benchmarks_training_step(fake_gpu, name):
     with torch.no_grad():  # as the command runs its suites
         [row] = models.measure(Settings(torch.device("cpu")), [step])
     assert row.get("quantized") and 0 < row["difference"] < 0.1, row
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["plain", "checkpointed", "reentrant", "compiled"])
+def test_a_lora_on_a_gpu(how):
+    torch.compiler.reset()
+    model, inputs = tiny("AuraFlow", side=16, device="cuda", num_mmdit_layers=0)
+    model.add_adapter(LoraConfig(r=4, target_modules=["to_q", "to_v"], init_lora_weights=False))
+    weights = [weight for weight in model.train().parameters() if weight.requires_grad]
+    inputs["hidden_states"].requires_grad_()  # or the reentrant kind would give no gradients
+
+    def of_lora():
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(**inputs).sample.float().square().sum()
+        loss.backward()
+        return torch.cat([weight.grad.flatten() for weight in weights])
+
+    exact = of_lora()
+    if how == "compiled":
+        for block in model.single_transformer_blocks:
+            block.compile(fullgraph=True)
+    elif how != "plain":
+        model.enable_gradient_checkpointing(partial(checkpoint, use_reentrant=how == "reentrant"))
+    with patch_diffusers(model, always=True, strict=True, train=True) as patch:
+        assert 0 < relative_error(of_lora(), exact) < 0.04
+    assert patch.stats.quantized and not patch.stats.exact
