@@ -24,9 +24,10 @@ test: kernels-sample pytest
 pytest: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal $(ARGS)
 
-# A variant takes about 8 s of a core after a change to csrc/. Otherwise it comes from the cache.
+# Every kernel at every width. A variant takes about 5 s of a core, unless it is in the cache.
 kernels-sample: $(VENV)/.installed
-	$(COMPILE) --default-only --arch sm_89 sm_90a --match d256
+	$(COMPILE) --default-only --arch sm_89
+	$(COMPILE) --default-only --arch sm_90a --match hopper
 
 # The other variants only have to compile, which takes half as long with less optimization.
 kernels: $(VENV)/.installed
