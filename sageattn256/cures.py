@@ -6,6 +6,7 @@ A bare `pip` often belongs to another Python: ComfyUI's portable one is not on t
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import torch
 
@@ -28,6 +29,13 @@ def python(*arguments: str) -> str:
         return shlex.join(words)
     # subprocess.list2cmdline would leave & and < bare, which the Command Prompt acts on.
     return " ".join(word if re.fullmatch(r"[\w.:\\/*=-]+", word) else f'"{word}"' for word in words)
+
+
+def command(*arguments: str) -> str:
+    """One of our commands. `-m` does not find a clone, such as one in ComfyUI's custom_nodes."""
+    package = Path(__file__).absolute().parent
+    installed = (package / "csrc").is_dir()
+    return python(*(["-m", package.name] if installed else [str(package.parent)]), *arguments)
 
 
 def pip(*arguments: str) -> str:

@@ -19,6 +19,12 @@ def test_the_pip_command_runs_this_pythons_pip_in_the_systems_shell():
     assert printed.startswith(f"pip {pip.__version__} from {Path(pip.__file__).parent}")
 
 
+def test_our_own_command_runs_this_copy_from_any_folder(tmp_path):
+    (tmp_path / "sageattn256.py").touch()  # hides an editable install from -m
+    printed = subprocess.check_output(cures.command("doctor", "--help"), shell=True, cwd=tmp_path)
+    assert b"--all-precisions" in printed
+
+
 @pytest.mark.parametrize(
     ("system", "python", "torch", "expected"),
     [

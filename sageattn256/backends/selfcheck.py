@@ -69,7 +69,7 @@ def require(subject: Subject, problem: Problem) -> None:
             f"the kernel '{verdict.kernel}' failed its self-check against float64: {verdict.fault}."
             f" This is on {_machine(device)}, {subject.compiler} and torch {torch.__version__}."
             " Please report it, with this message and the output of:"
-            f" {cures.python('-m', 'sageattn256', 'doctor')}"
+            f" {cures.command('doctor')}"
         )
 
 

@@ -44,7 +44,7 @@ def _calibration(backend: str, device: torch.device) -> Finding:
     if stored := calibration.stored(device):
         widths = ", ".join(map(str, stored))
         return Finding("calibration", f"stored for the mma backend at head_dim {widths}")
-    cure = f"To look for faster ones, run: {cures.python('-m', 'sageattn256', 'calibrate')}"
+    cure = f"To look for faster ones, run: {cures.command('calibrate')}"
     text = "none, so the configurations are the built-in ones"
     return Finding("calibration", text, cure if backend == "mma" else "")
 
