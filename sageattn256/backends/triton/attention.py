@@ -1,40 +1,15 @@
-"""The attention kernel: one work tile (a block of one head's queries) a program."""
+"""The attention kernel: one work tile a program, over the workspace."""
 
 import triton
 import triton.language as tl
 
 from .formats import FLOAT_MAX, INF
-from .layout import (
-    Sizes,
-    Strided,
-    elements,
-    first_tile,
-    inside,
-    key_span,
-    plain,
-    program,
-    query_span,
-    rows_of,
-)
-from .masks import apply_mask
+from .layout import Sizes, Strided, elements, inside, plain, rows_of
 from .quantize import Scales
+from .scores import load_block, masked_logits, work_tile
 from .softmax import even_weights, exp, merge, merge_factors, pack_weights, uneven_weights
 from .statistics import V_MEAN, V_SPREAD, statistics_of
-
-
-@triton.jit
-def _load_block(
-    source: "tl.tensor | tl.tensor_descriptor",
-    index: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    if isinstance(source, tl.tensor):
-        offsets = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        block = tl.load(source + index * (ROWS * COLUMNS) + offsets)
-    else:
-        block = tl.reshape(source.load([index.to(tl.int32), 0, 0]), (ROWS, COLUMNS))
-    return block
+from .uncentred import uncentred_sum
 
 
 @triton.jit
@@ -81,28 +56,21 @@ def attend(
 ) -> None:
     """Unless `mask_varies`, the mask does nothing to a tile whose keys are all unmasked."""
     CHUNKS: tl.constexpr = WIDTH // CHANNELS
-    heads, kv_heads = plain(sizes.heads), plain(sizes.kv_heads)
-    entry, head, block = program(heads, sizes.queries, QUERIES)
-    start, queries = query_span(sizes, entry)
-    block = tl.cdiv(queries, QUERIES) - 1 - block  # under causality the last has the most to do
-    if block < 0:
+    work = work_tile(sizes, QUERIES, KEYS)
+    if work.block < 0:
         return
-    kv_head = head // (heads // kv_heads)
-    key_start, keys = key_span(sizes, entry)
-    first = first_tile(sizes, entry, (key_start, keys), kv_head, kv_heads, KEYS)
-    work_tile = first_tile(sizes, entry, (start, queries), head, heads, QUERIES) + block
-
-    causal = plain(sizes.causal) != 0
-    tiles = tl.cdiv(tl.where(causal, tl.minimum(keys, (block + 1) * QUERIES), keys), KEYS)
-    full_tiles = tl.where(mask_varies != 0, 0, tl.where(causal, block * QUERIES // KEYS, tiles))
+    block, own, first, tiles = work.block, work.own, work.first, work.tiles
+    full_tiles = tl.where(
+        mask_varies != 0, 0, tl.where(work.causal, block * QUERIES // KEYS, tiles)
+    )
     query = block * QUERIES + tl.arange(0, QUERIES)
-    q = _load_block(q8, work_tile, QUERIES, WIDTH)
-    q_scale = tl.load(scales.query + work_tile * QUERIES + tl.arange(0, QUERIES))
+    q = load_block(q8, own, QUERIES, WIDTH)
+    q_scale = tl.load(scales.query + own * QUERIES + tl.arange(0, QUERIES))
 
     # The online softmax. O is `o * o_scale`, in chunks of channels, and is not normalized.
     row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     zeros = tl.zeros_like(row_max)
-    row_sum, uncentred_sum, o_scale, weighted_sum = zeros, zeros, zeros, zeros
+    row_sum, o_scale, weighted_sum = zeros, zeros, zeros
     chunk_type: tl.constexpr = tl.float16 if ACCUMULATOR == "fp16" else tl.float32
     o: tl.tuple = ()
     for _ in tl.static_range(CHUNKS):
@@ -112,37 +80,26 @@ def attend(
         index = first + tile
         k_shared = tl.load(scales.shared + index * 2)
         v_shared = tl.load(scales.shared + index * 2 + 1)
-        k = _load_block(k8, index, KEYS, WIDTH)
+        k = load_block(k8, index, KEYS, WIDTH)
         values: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            values += (_load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
+            values += (load_block(v8, index * CHUNKS + chunk, CHANNELS, KEYS),)
         scores = tl.dot(q, tl.trans(k))
 
         even = (tile < full_tiles) & (tl.minimum(k_shared, v_shared) > 0)
         max_score = tl.max(scores, 1)
         even_max = max_score.to(tl.float32) * (q_scale * k_shared)
         if even:
-            tile_max, tile_uncentred_sum = even_max, zeros
+            tile_max = even_max
             p, tile_sum, p_scale, p_sum = even_weights(
                 scores, max_score, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
             )
         else:
-            key = tile * KEYS + tl.arange(0, KEYS)
-            logits = scores.to(tl.float32) * tl.load(scales.key + first * KEYS + key)[None, :]
-            logits *= q_scale[:, None]
-            if mask is not None:
-                mask_rows = rows_of(mask, entry, head, tl.minimum(query, queries - 1))
-                pointers = elements(mask, mask_rows, key)
-                logits = apply_mask(logits, tl.load(pointers, (key < keys)[None, :], other=0))
-            last = tl.where(causal, tl.minimum(query, keys - 1), keys - 1) - tile * KEYS
-            logits = tl.where(tl.arange(0, KEYS)[None, :] <= last[:, None], logits, -INF)
+            logits = masked_logits(scores, q_scale, scales, mask, work, tile)
             tile_max = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so -inf - max is -inf
-            p, tile_sum, p_scale, p_sum, tile_uncentred_sum = uneven_weights(
-                logits,
-                tile_max,
-                tl.load(scales.value + first * KEYS + key),
-                P_LIMIT,
-                values[0].dtype,
+            v_scale = tl.load(scales.value + first * KEYS + (tile * KEYS + tl.arange(0, KEYS)))
+            p, tile_sum, p_scale, p_sum = uneven_weights(
+                logits, tile_max, v_scale, P_LIMIT, values[0].dtype
             )
         # Triton gives each warp whole rows only if the two products are linked outside the branch.
         tile_max = tl.where(even, even_max, tile_max)
@@ -151,7 +108,6 @@ def attend(
         new_max = tl.maximum(row_max, tile_max)
         rescale, tile_weight = exp(row_max - new_max), exp(tile_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tile_sum * tile_weight
-        uncentred_sum = uncentred_sum * rescale + tile_uncentred_sum * tile_weight
         o_scale, weighted_sum, factor_1, factor_2 = merge_factors(
             o_scale * rescale, weighted_sum * rescale, p_scale * tile_weight, p_sum, ACCUMULATOR
         )
@@ -164,10 +120,11 @@ def attend(
         o = merged
 
     fully_masked = row_sum == 0
-    centred_share = 1 - uncentred_sum / row_sum
-    present = query < queries
-    rows = rows_of(out, entry, head, start + query)
-    stats = statistics_of(table, sizes, entry, kv_head, WIDTH)
+    slot = own * QUERIES + tl.arange(0, QUERIES)
+    centred_share = 1 - uncentred_sum(scales, slot, row_max) / row_sum
+    present = query < work.queries
+    rows = rows_of(out, work.entry, work.head, work.start + query)
+    stats = statistics_of(table, sizes, work.entry, work.kv_head, WIDTH)
     for chunk in tl.static_range(CHUNKS):
         channels = chunk * CHANNELS + tl.arange(0, CHANNELS)
         mean = o[chunk].to(tl.float32) * (o_scale / row_sum)[:, None]
@@ -177,6 +134,7 @@ def attend(
         result = tl.where(fully_masked[:, None], 0.0, result).to(out.data.dtype.element_ty)
         tl.store(elements(out, rows, channels), result, inside(out, present, channels))
     if wants_lse != 0:
-        shift = tl.load(scales.lse_shift + work_tile * QUERIES + tl.arange(0, QUERIES))
+        shift = tl.load(scales.lse_shift + slot)
         log_sum = tl.where(fully_masked, -INF, row_max + tl.log(row_sum) + shift)
-        tl.store(lse + (entry * heads + head).to(tl.int64) * queries + query, log_sum, present)
+        head = (work.entry * plain(sizes.heads) + work.head).to(tl.int64)
+        tl.store(lse + head * work.queries + query, log_sum, present)

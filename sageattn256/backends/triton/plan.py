@@ -12,13 +12,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ... import recipe
 from ...problem import Operand, Problem, Tensors
 from ...recipe import Precision
-from . import statistics
 from .attention import attend
-from .layout import NEVER_PACKED, Strided, has_vectors, sizes_of, strided
+from .layout import NEVER_PACKED, Sizes, Strided, has_vectors, sizes_of, strided
 from .masks import rank_unmasked_keys, unmasked_keys
-from .quantize import quantize_keys, quantize_queries, quantize_values
+from .quantize import quantize_kv, quantize_queries
+from .statistics import gather_statistics
 from .tiles import Tiles
-from .workspace import allocate, mask_heads
+from .uncentred import sum_uncentred
+from .workspace import Workspace, allocate, mask_heads
 
 _QUANTIZED_PER_WARP = 2048  # elements of a key tile, which stays in registers until it has a scale
 
@@ -38,6 +39,9 @@ class Plan:
     def __init__(self, problem: Problem, precision: Precision, tiles: Tiles) -> None:
         self.problem, self.precision, self.tiles = problem, precision, tiles
         self.width = recipe.padded_head_dim(problem.head_dim)
+        self.key_tiles = triton.cdiv(problem.keys, tiles.keys)  # of one head
+        query_tiles = triton.cdiv(problem.queries, tiles.queries)
+        self.work_tiles = problem.batch * problem.heads * query_tiles
         # A null pointer for what a call lacks, where None would be a kernel of its own.
         self.absent = torch.empty(0, dtype=torch.int32, device=problem.device)
 
@@ -47,86 +51,110 @@ class Plan:
             for kernel, grid, arguments, options in self.steps(tensors):
                 kernel[grid](*arguments, **options)
 
-    def steps(self, tensors: Tensors) -> Iterator[Step]:
+    def steps(self, tensors: Tensors) -> list[Step]:
         """The launches in order; attention is the last."""
-        for step in self._steps(tensors):
-            # Triton's default depends on its release and on the environment.
-            yield step._replace(options=step.options | {"enable_fp_fusion": True})
-
-    def _steps(self, tensors: Tensors) -> Iterator[Step]:
-        problem, precision, tiles, width = self.problem, self.precision, self.tiles, self.width
+        problem = self.problem
         starts = tensors.query_starts, tensors.key_starts
         sizes = sizes_of(problem, *(self.absent if x is None else x for x in starts))
+        space = allocate(problem, self.precision, self.tiles, problem.device)
+        mask = self._mask(tensors.mask)
+        steps = (
+            *(() if mask is None else self._find_unmasked_keys(mask, space, sizes)),
+            *self._gather_statistics(tensors, space, sizes),
+            *self._quantize(tensors, space, sizes),
+            *self._attend(tensors, mask, space, sizes),
+        )
+        # Triton's default depends on its release and on the environment.
+        return [step._replace(options=step.options | {"enable_fp_fusion": True}) for step in steps]
+
+    def _find_unmasked_keys(self, mask: Strided, space: Workspace, sizes: Sizes) -> Iterator[Step]:
+        masks, tile = self.problem.batch * mask_heads(self.problem), {"TILE": self.tiles.keys}
+        yield Step(unmasked_keys, (masks * self.key_tiles,), (mask, space.unmasked, sizes), tile)
+        yield Step(rank_unmasked_keys, (masks,), (space.unmasked, sizes), {})
+
+    def _gather_statistics(
+        self, tensors: Tensors, space: Workspace, sizes: Sizes
+    ) -> Iterator[Step]:
+        """Q, K and V in one launch if they are of one dtype, else in a launch each."""
+        problem = self.problem
         inputs = (tensors.q, problem.q), (tensors.k, problem.k), (tensors.v, problem.v)
-
-        table, q8, k8, v8, scales, unmasked = allocate(problem, precision, tiles, problem.device)
-        key_tiles = triton.cdiv(problem.keys, tiles.keys)
-
-        mask = None
-        if problem.mask is not None and tensors.mask is not None:
-            is_bool, strides = problem.mask.dtype == torch.bool, problem.mask.strides
-            data = tensors.mask.view(torch.uint8) if is_bool else tensors.mask
-            mask = strided(data, strides, problem.keys, vectors=False, unit=strides[3] == 1)
-            masks = problem.batch * mask_heads(problem)
-            flagging = (mask, unmasked, sizes), {"TILE": tiles.keys}
-            yield Step(unmasked_keys, (masks * key_tiles,), *flagging)
-            yield Step(rank_unmasked_keys, (masks,), (unmasked, sizes), {})
-
-        all_kv_heads = problem.batch * problem.kv_heads
-        v_centring = recipe.V_CENTRING[precision.pv]
-        options: dict[str, Any] = {"WIDTH": width, "num_warps": width // 16}
         vectors = all(has_vectors(*x) for x in inputs)
         q, k, v = (self._tokens(*x, vectors) for x in inputs)
         one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
+        grid = (problem.batch * problem.kv_heads, 3 if one_dtype else 1)
+        v_centring = recipe.V_CENTRING[self.precision.pv]
+        options = {"WIDTH": self.width, "num_warps": self.width // 16}
         for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
-            arguments = (*three, unmasked, table, sizes, role, v_centring)
-            grid = (all_kv_heads, 3 if one_dtype else 1)
-            yield Step(statistics.gather_statistics, grid, arguments, options)
+            arguments = (*three, space.unmasked, space.table, sizes, role, v_centring)
+            yield Step(gather_statistics, grid, arguments, options)
 
-        q, k, v = (self._tokens(*x) for x in inputs)
-        qk_scales = scales._replace(value_sums=None)  # the same variants for every PV format
-        qk_format = {"FORMAT": precision.qk, "LIMIT": recipe.QK_LIMIT[precision.qk]}
-        v_format = {"FORMAT": precision.pv, "LIMIT": recipe.V_LIMIT[precision.pv]}
-        query_grid = (problem.batch * problem.heads * triton.cdiv(problem.queries, tiles.queries),)
+    def _quantize(self, tensors: Tensors, space: Workspace, sizes: Sizes) -> Iterator[Step]:
+        problem, tiles, width = self.problem, self.tiles, self.width
+        qk, pv = self.precision.qk, self.precision.pv
+        q = self._tokens(tensors.q, problem.q)
         yield Step(
             quantize_queries,
-            query_grid,
-            (q, q8, qk_scales, table, sizes, problem.scale, tiles.queries),
-            {**qk_format, "WIDTH": width},
+            (self.work_tiles,),
+            (q, space.q8, space.qk_scales, space.table, sizes, problem.scale, tiles.queries),
+            {"FORMAT": qk, "LIMIT": recipe.QK_LIMIT[qk], "WIDTH": width},
         )
-        key_grid = (all_kv_heads * key_tiles,)
-        warps = max(4, tiles.keys * width // _QUANTIZED_PER_WARP)
-        for kernel, x, x8, own, number_format in (
-            (quantize_keys, k, k8, qk_scales, qk_format),
-            (quantize_values, v, v8, scales, v_format),
-        ):
-            options = {**number_format, "TILE": tiles.keys, "WIDTH": width, "num_warps": warps}
-            yield Step(kernel, key_grid, (x, x8, own, table, unmasked, sizes), options)
+        k, v = self._tokens(tensors.k, problem.k), self._tokens(tensors.v, problem.v)
+        yield Step(
+            quantize_kv,
+            (problem.batch * problem.kv_heads * self.key_tiles,),
+            (k, v, space.k8, space.v8, space.scales, space.table, space.unmasked, sizes),
+            {
+                "K_FORMAT": qk,
+                "K_LIMIT": recipe.QK_LIMIT[qk],
+                "V_FORMAT": pv,
+                "V_LIMIT": recipe.V_LIMIT[pv],
+                "TILE": tiles.keys,
+                "WIDTH": width,
+                "num_warps": max(4, tiles.keys * width // _QUANTIZED_PER_WARP),
+            },
+        )
+
+    def _attend(
+        self, tensors: Tensors, mask: Strided | None, space: Workspace, sizes: Sizes
+    ) -> Iterator[Step]:
+        problem, precision, tiles = self.problem, self.precision, self.tiles
+        shape = {
+            "QUERIES": tiles.queries,
+            "KEYS": tiles.keys,
+            "WIDTH": self.width,
+            "num_warps": tiles.warps,
+        }
+        arguments = (space.q8, space.k8, space.qk_scales, mask, sizes)
+        yield Step(sum_uncentred, (self.work_tiles,), arguments, shape | {"num_stages": 1})
 
         out = self._tokens(tensors.out, problem.out)
-        lse = table if tensors.lse is None else tensors.lse  # any pointer, to spare a variant
+        lse = space.table if tensors.lse is None else tensors.lse  # any pointer spares a variant
         mask_varies = mask is not None and not problem.masks_keys_alone
         flags = int(mask_varies), int(tensors.lse is not None)
         if not problem.packed:  # worth a kernel: spans that are loaded take scarce registers
             sizes = sizes._replace(packed=NEVER_PACKED)
-        blocks = map(self._blocks, (q8, k8, v8))
+        blocks = map(self._blocks, (space.q8, space.k8, space.v8))
         yield Step(
             attend,
-            query_grid,
-            (*blocks, scales, table, mask, out, lse, sizes, *flags),
+            (self.work_tiles,),
+            (*blocks, space.scales, space.table, mask, out, lse, sizes, *flags),
             {
                 "ACCUMULATOR": precision.accum,
                 "P_FORMAT": precision.pv,
                 "P_LIMIT": recipe.P_LIMIT[precision.pv],
                 "OUT_LIMIT": torch.finfo(problem.out.dtype).max,
-                "QUERIES": tiles.queries,
-                "KEYS": tiles.keys,
                 "CHANNELS": tiles.channels,
-                "WIDTH": width,
-                "num_warps": tiles.warps,
+                **shape,
                 "num_stages": tiles.stages,
             },
         )
+
+    def _mask(self, mask: Tensor | None) -> Strided | None:
+        if mask is None or self.problem.mask is None:
+            return None
+        strides = self.problem.mask.strides
+        data = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
+        return strided(data, strides, self.problem.keys, vectors=False, unit=strides[3] == 1)
 
     def _tokens(self, data: Tensor, operand: Operand, vectors: bool = True) -> Strided:
         """Two kernels serve all layouts: one moves whole vectors, the other single elements."""

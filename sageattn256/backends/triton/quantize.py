@@ -35,10 +35,26 @@ class Scales(NamedTuple):
 
     query: Any  # times the magnitude of the logits' scale; NaN for a non-finite query
     lse_shift: Any  # what taking out K's mean took from each query's logits
-    key: Any  # NaN where the key or its value is not finite
-    value: Any  # negated where the value is uncentred
-    shared: Any  # each tile's pair of K and V scales; 0 where its keys have their own
+    uncentred_max: Any  # each query's row max and row sum over the uncentred keys
+    uncentred_sum: Any
+    key: Any  # NaN where the key or its value is not finite, to spoil the rows that see it
+    value: Any
+    uncentred: Any  # a flag for each key
+    shared: Any  # each tile's K and V scales; 0 if its keys have their own, -1 if one is uncentred
     value_sums: Any  # for int8 V: 128 times each tile's sum over its keys
+
+
+class KeyTile(NamedTuple):
+    """One program's keys of one KV head."""
+
+    entry: Any
+    head: Any
+    tokens: Any  # their positions in the caller's K and V
+    present: Any  # those before the sequence's end
+    unmasked: Any
+    stats: Any  # the head's statistics
+    number: Any  # the tile's in the workspace
+    slots: Any  # its keys' there
 
 
 @triton.jit
@@ -143,64 +159,31 @@ def group_scales(
 
 
 @triton.jit
-def _key_tile(
-    x: Strided,
-    table: tl.tensor,
-    unmasked: UnmaskedKeys,
-    sizes: Sizes,
-    TILE: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tuple:
-    """This program's tile of K or V.
-
-    Returns its index in the workspace (-1 past the sequence's end), its head's statistics, its
-    rows, and which of those are present and which unmasked.
-    """
-    heads = plain(sizes.kv_heads)
-    entry, head, tile = program(heads, sizes.keys, TILE)
-    start, keys = key_span(sizes, entry)
-    index = first_tile(sizes, entry, (start, keys), head, heads, TILE) + tile
-    key = tile * TILE + tl.arange(0, TILE)
-    is_unmasked = key < keys
-    if plain(unmasked.heads) != 0:
-        flags = unmasked.flags + unmasked_offset(unmasked, sizes, entry, head)
-        is_unmasked = tl.load(flags + key, key < keys, other=0) != 0
-    stats = statistics_of(table, sizes, entry, head, WIDTH)
-    rows = rows_of(x, entry, head, start + key)
-    return tl.where(tile * TILE < keys, index, -1), stats, rows, key < keys, is_unmasked
-
-
-@triton.jit
 def quantize_keys(
     k: Strided,
     out: tl.tensor,
     scales: Scales,
-    table: tl.tensor,
-    unmasked: UnmaskedKeys,
-    sizes: Sizes,
+    tile: KeyTile,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
-    TILE: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
-    index, stats, rows, present, is_unmasked = _key_tile(k, table, unmasked, sizes, TILE, WIDTH)
-    if index < 0:
-        return
+) -> tl.tensor:
+    """Returns each key's scale, which is NaN if it is not finite."""
+    rows = rows_of(k, tile.entry, tile.head, tile.tokens)
     quarters: tl.tuple = ()
     for quarter in tl.static_range(4):
         channels = _quarter(quarter, WIDTH)
-        each = stats + channels[None, :]
-        x = load_rows(k, rows, present, channels) - tl.load(each + K_MEAN * WIDTH)
+        each = tile.stats + channels[None, :]
+        x = load_rows(k, rows, tile.present, channels) - tl.load(each + K_MEAN * WIDTH)
         balance = tl.exp2(-log2_balance(each, WIDTH))
         quarters += (x * (balance * _HADAMARD_NORM),)
     rotated = rotate(quarters)
 
     size, finite = row_sizes(rotated)
-    scale, shared = group_scales(size, is_unmasked & finite, LIMIT, _QK_SCALE_FLOOR)
-    key = index * TILE + tl.arange(0, TILE)
-    _store_rows(out, key, _scaled(rotated, 1 / scale, finite, FORMAT, out))
-    tl.store(scales.key + key, tl.where(finite, scale, INF - INF))
-    tl.store(scales.shared + index * 2, shared)
+    scale, shared = group_scales(size, tile.unmasked & finite, LIMIT, _QK_SCALE_FLOOR)
+    _store_rows(out, tile.slots, _scaled(rotated, 1 / scale, finite, FORMAT, out))
+    tl.store(scales.shared + tile.number * 2, shared)
+    return tl.where(finite, scale, INF - INF)
 
 
 @triton.jit
@@ -229,34 +212,68 @@ def quantize_values(
     v: Strided,
     out: tl.tensor,
     scales: Scales,
-    table: tl.tensor,
-    unmasked: UnmaskedKeys,
-    sizes: Sizes,
+    tile: KeyTile,
     FORMAT: tl.constexpr,
     LIMIT: tl.constexpr,
-    TILE: tl.constexpr,
     WIDTH: tl.constexpr,
-) -> None:
-    """Tiles are stored as (channels, keys), as 8-bit products need. Runs after `quantize_keys`."""
-    index, stats, rows, present, is_unmasked = _key_tile(v, table, unmasked, sizes, TILE, WIDTH)
-    if index < 0:
-        return
+) -> tl.tensor:
+    """Stores the tile as (channels, keys), as 8-bit products need. Returns the finite keys."""
     channels = tl.arange(0, WIDTH)
-    each = stats + channels[None, :]
-    mean, spread = tl.load(each + V_MEAN * WIDTH), tl.load(each + V_SPREAD * WIDTH)
-    x = load_rows(v, rows, present, channels)
+    mean = tl.load(tile.stats + V_MEAN * WIDTH + channels[None, :])
+    spread = tl.load(tile.stats + V_SPREAD * WIDTH + channels[None, :])
+    x = load_rows(v, rows_of(v, tile.entry, tile.head, tile.tokens), tile.present, channels)
     x, size, finite, uncentred = centre_values(x, mean, spread)
 
-    scale, shared = group_scales(size, is_unmasked & finite & ~uncentred, LIMIT, _V_SCALE_FLOOR)
+    scale, shared = group_scales(size, tile.unmasked & finite & ~uncentred, LIMIT, _V_SCALE_FLOOR)
     rounded = _scaled(x, 1 / scale, finite, FORMAT, out)
     stored = tl.trans(rounded)
     if out.dtype.element_ty != tl.float16:
         stored = operand_order(stored)
-    _store_rows(out, index * WIDTH + channels, stored)
+    _store_rows(out, tile.number * WIDTH + channels, stored)
     if scales.value_sums is not None:
         sums = tl.sum(rounded.to(tl.int32), 0) * 128
-        tl.store(scales.value_sums + index * WIDTH + channels, sums)
-    key = index * TILE + tl.arange(0, TILE)
-    tl.store(scales.value + key, tl.where(uncentred, -scale, scale))
-    tl.store(scales.key + key, INF - INF, ~finite)  # spoils the rows that see it
-    tl.store(scales.shared + index * 2 + 1, shared)
+        tl.store(scales.value_sums + tile.number * WIDTH + channels, sums)
+    tl.store(scales.value + tile.slots, scale)
+    tl.store(scales.uncentred + tile.slots, uncentred.to(tl.int8))
+    any_uncentred = tl.max((uncentred & tile.present).to(tl.int32), 0) != 0
+    tl.store(scales.shared + tile.number * 2 + 1, tl.where(any_uncentred, -1.0, shared))
+    return finite
+
+
+@triton.jit
+def quantize_kv(
+    k: Strided,
+    v: Strided,
+    k8: tl.tensor,
+    v8: tl.tensor,
+    scales: Scales,
+    table: tl.tensor,
+    unmasked: UnmaskedKeys,
+    sizes: Sizes,
+    K_FORMAT: tl.constexpr,
+    K_LIMIT: tl.constexpr,
+    V_FORMAT: tl.constexpr,
+    V_LIMIT: tl.constexpr,
+    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One tile of K, and the same of V."""
+    heads = plain(sizes.kv_heads)
+    entry, head, block = program(heads, sizes.keys, TILE)
+    start, keys = key_span(sizes, entry)
+    if block * TILE >= keys:
+        return
+    key = block * TILE + tl.arange(0, TILE)
+    present = key < keys
+    is_unmasked = present
+    if plain(unmasked.heads) != 0:
+        flags = unmasked.flags + unmasked_offset(unmasked, sizes, entry, head)
+        is_unmasked = tl.load(flags + key, present, other=0) != 0
+    number = first_tile(sizes, entry, (start, keys), head, heads, TILE) + block
+    slots = number * TILE + tl.arange(0, TILE)
+    stats = statistics_of(table, sizes, entry, head, WIDTH)
+    tile = KeyTile(entry, head, start + key, present, is_unmasked, stats, number, slots)
+
+    k_scale = quantize_keys(k, k8, scales, tile, K_FORMAT, K_LIMIT, WIDTH)
+    finite = quantize_values(v, v8, scales, tile, V_FORMAT, V_LIMIT, WIDTH)
+    tl.store(scales.key + slots, tl.where(finite, k_scale, INF - INF))

@@ -74,18 +74,14 @@ def uneven_weights(
     LIMIT: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple:
-    """For any tile. Each key's V scale moves into P.
-
-    Also returns the uncentred keys' part of `tile_sum`. Their V scales are negated.
-    """
+    """For any tile. Each key's V scale moves into P."""
     p = exp(logits - tile_max[:, None])
     tile_sum = tl.sum(p, 1)
-    uncentred_sum = tl.sum(tl.where((v_scale < 0)[None, :], p, 0.0), 1)
-    weighted = p * tl.abs(v_scale)[None, :]
+    weighted = p * v_scale[None, :]
     p_scale = tl.maximum(tl.max(weighted, 1), 1e-30) * (1 / LIMIT)
     factor = 1 / p_scale
     p = _stretch(weighted, factor[:, None], dtype)
-    return p, tile_sum, p_scale, tl.sum(weighted, 1) * factor, uncentred_sum
+    return p, tile_sum, p_scale, tl.sum(weighted, 1) * factor
 
 
 @triton.jit

@@ -24,6 +24,11 @@ class Workspace(NamedTuple):
     scales: Scales
     unmasked: UnmaskedKeys
 
+    @property
+    def qk_scales(self) -> Scales:
+        """For the kernels that never read V, so that they compile once for all PV formats."""
+        return self.scales._replace(value_sums=None)
+
 
 def mask_heads(problem: Problem) -> int:
     """The KV heads whose unmasked keys may differ; 0 without a mask."""
@@ -52,8 +57,11 @@ def allocate(
         scales=Scales(
             query=empty(of_queries, tiles.queries),
             lse_shift=empty(of_queries, tiles.queries),
+            uncentred_max=empty(of_queries, tiles.queries),
+            uncentred_sum=empty(of_queries, tiles.queries),
             key=empty(of_keys, tiles.keys),
             value=empty(of_keys, tiles.keys),
+            uncentred=empty(of_keys, tiles.keys, dtype=torch.int8),
             shared=empty(of_keys, 2),
             value_sums=empty(of_keys, width, dtype=torch.int32) if pv == torch.int8 else None,
         ),

@@ -167,6 +167,16 @@ def test_sinks_stay_uncentred(precision, sinks, poisoned_memory):
     assert error(q, k, v, precision) < LIMITS[precision.pv]
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_sink_counts_only_for_the_rows_that_see_it(is_causal):
+    q, k, v = normal(queries=140)
+    v += 3
+    v[:, :, 70] = 0
+    bias = additive(torch.rand(140, 140) > 0.3, torch.float32)
+    bias[:, 70] += 6
+    assert error(q, k, v, attn_mask=bias, is_causal=is_causal) < 0.005
+
+
 @pytest.mark.parametrize("rest", [1.0, torch.finfo(torch.float32).max])
 def test_zeros_among_equal_values(rest):
     q, k, v = normal()

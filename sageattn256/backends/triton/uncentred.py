@@ -1,0 +1,61 @@
+"""The uncentred keys' part of each row sum, by which attention adds V's mean back.
+
+Their tiles are few, so a kernel of its own scores them a second time. As one more running sum in
+the attention loop it would spill registers, in calls without a sink too.
+"""
+
+import triton
+import triton.language as tl
+
+from .formats import FLOAT_MAX, INF
+from .layout import Sizes, Strided
+from .quantize import Scales
+from .scores import load_block, masked_logits, work_tile
+from .softmax import exp
+
+_SCAN = tl.constexpr(256)  # key tiles that are searched at once
+
+
+@triton.jit
+def sum_uncentred(
+    q8: tl.tensor,
+    k8: tl.tensor,
+    scales: Scales,
+    mask: "Strided | None",
+    sizes: Sizes,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The row max and row sum of one work tile, over the uncentred keys alone."""
+    work = work_tile(sizes, QUERIES, KEYS)
+    if work.block < 0:
+        return
+    own, first, tiles = work.own, work.first, work.tiles
+    slot = own * QUERIES + tl.arange(0, QUERIES)
+    row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
+    row_sum = tl.zeros_like(row_max)
+    for scanned in range(0, tiles, _SCAN):
+        each = scanned + tl.arange(0, _SCAN)
+        v_shared = tl.load(scales.shared + (first + each) * 2 + 1, each < tiles, other=0.0)
+        pending = tl.where(v_shared < 0, each, tiles)
+        tile = tl.min(pending, 0)
+        while tile < tiles:
+            q, k = load_block(q8, own, QUERIES, WIDTH), load_block(k8, first + tile, KEYS, WIDTH)
+            q_scale = tl.load(scales.query + slot)
+            logits = masked_logits(tl.dot(q, tl.trans(k)), q_scale, scales, mask, work, tile)
+            uncentred = tl.load(scales.uncentred + (first + tile) * KEYS + tl.arange(0, KEYS))
+            logits = tl.where(uncentred[None, :] != 0, logits, -INF)
+            new_max = tl.maximum(row_max, tl.max(logits, 1))
+            row_sum = row_sum * exp(row_max - new_max) + tl.sum(exp(logits - new_max[:, None]), 1)
+            row_max = new_max
+            tile = tl.min(tl.where(pending > tile, pending, tiles), 0)
+    tl.store(scales.uncentred_max + slot, row_max)
+    tl.store(scales.uncentred_sum + slot, row_sum)
+
+
+@triton.jit
+def uncentred_sum(scales: Scales, slot: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """What `sum_uncentred` stored for these queries, rescaled to the row max over all keys."""
+    rescale = exp(tl.minimum(tl.load(scales.uncentred_max + slot) - row_max, 0.0))
+    return tl.load(scales.uncentred_sum + slot) * rescale
