@@ -7,9 +7,6 @@ numbers only grow along the run, so slots are unique and a request's slots are c
 Sizes are not specialised on: a new batch, page size or query length compiles nothing.
 """
 
-# mypy: ignore-errors
-# Triton reads annotations as kernel types, so only the constexpr arguments have any.
-
 import triton
 import triton.language as tl
 
@@ -22,19 +19,19 @@ RUN = tl.constexpr(16)
 
 # Triton has wrappers of these two instructions, but those of release 3.4 do not compile.
 @triton.jit
-def wait_for_previous_kernel():
+def wait_for_previous_kernel() -> None:
     tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
-def let_next_kernel_start():
+def let_next_kernel_start() -> None:
     tl.inline_asm_elementwise(
         "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
     )
 
 
 @triton.jit
-def wait_and_release(DEPENDENT: tl.constexpr):
+def wait_and_release(DEPENDENT: tl.constexpr) -> None:
     """Programmatic dependent launch: comes before a kernel reads what the previous one writes."""
     if DEPENDENT:
         wait_for_previous_kernel()
@@ -43,13 +40,19 @@ def wait_and_release(DEPENDENT: tl.constexpr):
 
 
 @triton.jit
-def tiles_of(length, TILE: tl.constexpr):
+def tiles_of(length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """An empty request takes one tile too, so that every request has a KV split."""
     return (tl.maximum(length, 1) - 1) // TILE + 1
 
 
 @triton.jit
-def load_costs(lengths, requests, batch, TILE: tl.constexpr, REQUEST_COST: tl.constexpr):
+def load_costs(
+    lengths: tl.tensor,
+    requests: tl.tensor,
+    batch: tl.tensor,
+    TILE: tl.constexpr,
+    REQUEST_COST: tl.constexpr,
+) -> tl.tensor:
     """What each request takes of the line that is shared out: a gap, then its tiles."""
     tiles = tiles_of(tl.load(lengths + requests, mask=requests < batch, other=0), TILE)
     return tl.where(requests < batch, REQUEST_COST + tiles, 0).to(tl.int64)
@@ -57,9 +60,14 @@ def load_costs(lengths, requests, batch, TILE: tl.constexpr, REQUEST_COST: tl.co
 
 @triton.jit(do_not_specialize=["lengths", "batch"])
 def plan_kernel(
-    lengths, share_map, request_map, batch,
-    TILE: tl.constexpr, REQUEST_COST: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    lengths: tl.tensor,
+    share_map: tl.tensor,
+    request_map: tl.tensor,
+    batch: tl.tensor,
+    TILE: tl.constexpr,
+    REQUEST_COST: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     """One program a share. `reference.fill_plan` is the same in torch."""
     share = tl.program_id(0)
     total = tl.zeros([], tl.int64)
@@ -94,11 +102,13 @@ def plan_kernel(
 
 
 @triton.jit
-def look_up_pages(table, request, tile, TILE: tl.constexpr):
+def look_up_pages(
+    table: tl.tuple, request: tl.tensor, tile: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
     """The page of each run of a tile, as a tuple of scalars; -1 past the end of the table."""
     entries, stride, page_bits, end = table
     # It does not wait for the request's length: `present_tokens` leaves unused entries out.
-    pages = ()
+    pages: tl.tuple = ()
     for run in tl.static_range(TILE // RUN):
         token = tile * TILE + run * RUN
         entry = entries + request.to(tl.int64) * stride + (token >> page_bits)
@@ -107,7 +117,9 @@ def look_up_pages(table, request, tile, TILE: tl.constexpr):
 
 
 @triton.jit
-def present_tokens(pages, tile, end, page_count, TILE: tl.constexpr):
+def present_tokens(
+    pages: tl.tuple, tile: tl.tensor, end: tl.tensor, page_count: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
     """Which of a tile's tokens lie before `end`, on a page that the cache has."""
     tokens = tl.arange(0, TILE)
     limits = tl.zeros([TILE], tl.int32)
@@ -118,7 +130,15 @@ def present_tokens(pages, tile, end, page_count, TILE: tl.constexpr):
 
 
 @triton.jit
-def load_tile(channels, strides, pages, page_bits, tile, present, TILE: tl.constexpr):
+def load_tile(
+    channels: tl.tensor,
+    strides: tl.tuple,
+    pages: tl.tuple,
+    page_bits: tl.tensor,
+    tile: tl.tensor,
+    present: tl.tensor,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """Absent tokens read as zeros, whatever their slots hold."""
     tokens = tl.arange(0, TILE)
     starts = tl.zeros([TILE], tl.int64)
@@ -137,11 +157,32 @@ def load_tile(channels, strides, pages, page_bits, tile, present, TILE: tl.const
     ]
 )  # fmt: skip
 def attend_kernel(
-    q, k_cache, v_cache, page_table, lengths, share_map, request_map, partial_out, partial_lse,
-    q_strides, k_strides, v_strides, table_stride, capacity, page_count, page_bits,
-    q_len, heads, group, splits, scale_log2,
-    HEAD_DIM: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr, DEPENDENT: tl.constexpr,
-):  # fmt: skip
+    q: tl.tensor,
+    k_cache: tl.tensor,
+    v_cache: tl.tensor,
+    page_table: tl.tensor,
+    lengths: tl.tensor,
+    share_map: tl.tensor,
+    request_map: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    table_stride: tl.tensor,
+    capacity: tl.tensor,
+    page_count: tl.tensor,
+    page_bits: tl.tensor,
+    q_len: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    splits: tl.tensor,
+    scale_log2: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPENDENT: tl.constexpr,
+) -> None:
     """One program a (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
     # Heads vary fastest: programs that start together then read the same pages together.
     row_blocks = tl.cdiv(q_len * group, ROWS)
@@ -225,10 +266,18 @@ def attend_kernel(
 
 @triton.jit(do_not_specialize=["lengths", "rows", "splits"])
 def merge_kernel(
-    partial_out, partial_lse, lengths, request_map, out, rows, splits,
-    HEAD_DIM: tl.constexpr, TILE: tl.constexpr, MERGED_SPLITS: tl.constexpr,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    lengths: tl.tensor,
+    request_map: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    TILE: tl.constexpr,
+    MERGED_SPLITS: tl.constexpr,
     DEPENDENT: tl.constexpr,
-):  # fmt: skip
+) -> None:
     """One program an output row, of which a request has `rows`."""
     request = tl.program_id(0) // rows
     row = tl.program_id(0) % rows
