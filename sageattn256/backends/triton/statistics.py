@@ -70,10 +70,12 @@ def statistics(
     kept = filled & finite & (log_size <= typical + _OUTLIER_LOG2)
     count = _count(kept)
 
-    # Shares of the sums, halves and absolute values, since the plain ones can overflow.
     x = tl.where(kept[:, None], x, 0.0)
-    mean = _mean_of(x, count)
-    mean = tl.where(tl.abs(mean) >= centring * _mean_of(tl.abs(x), count), mean, 0.0)
+    # Each token counts alike here, or a few large ones would pass for a mean.
+    relative = x / tl.maximum(size, _QK_SCALE_FLOOR)[:, None]
+    off_zero = tl.abs(tl.sum(relative, 0)) >= centring * tl.sum(tl.abs(relative), 0)
+    # Shares of the sums, halves and absolute values, since the plain ones can overflow.
+    mean = tl.where(off_zero, _mean_of(x, count), 0.0)
     deviation = tl.where(kept[:, None], tl.abs(x * 0.5 - mean[None, :] * 0.5), 0.0)
     spread = tl.maximum(_mean_of(deviation, count), tl.max(deviation, 0) * 0.2)
 
