@@ -24,18 +24,11 @@ class Target:
 
 def _use_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime import interpreter
+    import triton_interpreter
 
     from sageattn256.decode import launch
 
-    # Triton 3.6 reads a loop's bound with int() of a 1-element array, which NumPy 2.4 refuses.
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_tensor_and_index(tensor, *scope):
-        patch_tensor(tensor, *scope)
-        tensor.__index__ = lambda self: self.handle.data.item()
-
-    interpreter._patch_lang_tensor = patch_tensor_and_index
+    triton_interpreter.mend()
     attention._implementation = lambda device: launch
 
 

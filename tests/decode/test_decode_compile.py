@@ -57,7 +57,12 @@ def own_process():
 
 
 @pytest.mark.parametrize(
-    ("capability", "shared_kib", "q_len"), [(90, 227, 1), (90, 227, 5), (86, 99, 5)]
+    ("capability", "shared_kib", "q_len"),
+    [
+        (90, 227, 1),
+        pytest.param(90, 227, 5, marks=pytest.mark.matrix),
+        pytest.param(86, 99, 5, marks=pytest.mark.matrix),
+    ],
 )
 def test_loads_are_wide_and_asynchronous_and_nothing_spills(
     own_process, capability, shared_kib, q_len

@@ -22,10 +22,11 @@ HOPPER, BLACKWELL = (9, 0), (10, 0)
 @pytest.mark.parametrize(
     ("capability", "precision"),
     [
-        ((8, 0), Precision()),
-        ((8, 6), Precision("int8", "fp16", "fp32")),
-        ((8, 9), Precision("fp8", "fp8", "fp16+fp32")),
-        ((12, 0), Precision("int8", "fp8", "fp16")),
+        ((8, 6), Precision()),
+        pytest.param((8, 0), Precision(), marks=pytest.mark.matrix),
+        pytest.param((8, 6), Precision("int8", "fp16", "fp32"), marks=pytest.mark.matrix),
+        pytest.param((8, 9), Precision("fp8", "fp8", "fp16+fp32"), marks=pytest.mark.matrix),
+        pytest.param((12, 0), Precision("int8", "fp8", "fp16"), marks=pytest.mark.matrix),
     ],
     ids=str,
 )
@@ -50,6 +51,7 @@ def test_what_triton_3_4_cannot_compile_gets_a_message(monkeypatch):
     backend.prepare(problem, Precision("int8", "fp8", "fp16"))
 
 
+@pytest.mark.matrix
 def test_hopper_overlaps_its_loads_and_sums_in_fp16_without_spills():
     kernel = build(HOPPER, steps(HOPPER, Precision("int8", "fp8", "fp16"))[-1])
     ptx = kernel.asm["ptx"]
@@ -82,23 +84,25 @@ def test_the_workspace_of_a_long_video_is_bounded(monkeypatch):
     assert all(3 * heads * 75600 * 128 < size <= 256 * 2**20 for heads, size in groups)
 
 
+@pytest.mark.matrix
 def test_sm100_uses_tcgen05_within_its_tensor_memory():
-    kernel = build(BLACKWELL, steps(BLACKWELL, Precision())[-1])
-    assert "tcgen05.mma" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
-    assert 0 < kernel.metadata.tmem_size <= 512
-    assert kernel.metadata.shared <= 227 * KIB
+    for step in steps(BLACKWELL, Precision())[-2:]:
+        kernel = build(BLACKWELL, step)
+        assert "tcgen05.mma" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
+        assert 0 < kernel.metadata.tmem_size <= 512
+        assert kernel.metadata.shared <= 227 * KIB
 
 
 def test_every_step_of_a_packed_and_masked_call_compiles_without_spills():
     mask = torch.ones(256, 256, dtype=torch.bool)
     launches = steps(HOPPER, Precision(), head_dim=64, mask=mask, packed=True)
-    assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 8
+    assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 7
 
 
 def test_lengths_packing_and_masks_share_the_pre_pass():
     def hashes(**call):
         launches = steps(HOPPER, Precision(), 64, **call)
-        return [build(HOPPER, step).hash for step in launches[-6:-4]]  # statistics and queries
+        return [build(HOPPER, step).hash for step in launches[-5:-3]]  # statistics and queries
 
     mask = torch.ones(256, 256, dtype=torch.bool)
     assert hashes(tokens=1) == hashes(tokens=77, packed=True) == hashes(mask=mask)

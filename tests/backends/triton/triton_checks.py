@@ -5,13 +5,15 @@ from itertools import pairwise
 
 import pytest
 import torch
+import triton.language as tl
 import triton_interpreter
 from support import additive, exact_lse, shifted
 
-from sageattn256 import arguments, recipe, sageattn, sageattn_varlen
+from sageattn256 import UnsupportedError, arguments, recipe, sageattn, sageattn_varlen
 from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.backends import head_groups, reference
 from sageattn256.backends import triton as backend
+from sageattn256.backends.triton import uncentred
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
 from sageattn256.problem import Tensors
@@ -264,3 +266,21 @@ def test_unchecked_starts_are_clamped():
     expected = exact_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)))
     assert relative_error(padded[20:40, 0], expected[0, 0]) < LIMITS["int8"]
     assert not padded[:20].any() and not padded[40:].any()
+
+
+def test_sparsity_and_gradients_are_refused():
+    q, k, v = normal(queries=512, keys=512)
+    for options in ({"block_mask": torch.ones(4, 4, dtype=torch.bool)}, {"density": 0.5}):
+        with pytest.raises(UnsupportedError, match="'triton' takes no block_mask or density"):
+            attend(q, k, v, **options)
+    with pytest.raises(UnsupportedError, match="'triton' gives no gradients"):
+        attend(q.requires_grad_(), k, v)
+
+
+def test_a_sink_beyond_the_first_scan_of_tiles(monkeypatch):
+    monkeypatch.setattr(uncentred, "_SCAN", tl.constexpr(2))
+    q, k, v = normal(keys=400)
+    v += 3
+    v[:, :, [5, 300, 399]] = 0
+    k[:, :, [5, 300, 399]] = q[:, :, :3]
+    assert error(q, k, v) < 0.005
