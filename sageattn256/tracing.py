@@ -1,11 +1,12 @@
 """Dealing with torch's tracers, without importing the compiler."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Record = TypeVar("_Record", bound=NamedTuple)
 
 
 def trace_time(function: _Function) -> _Function:
@@ -15,6 +16,12 @@ def trace_time(function: _Function) -> _Function:
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def replaced(record: _Record, **changes: Any) -> _Record:
+    """`record._replace`, which torch 2.8 cannot trace."""
+    kind: Any = type(record)
+    return kind(*[changes.get(name, record[at]) for at, name in enumerate(kind._fields)])
 
 
 def is_recorded() -> bool:

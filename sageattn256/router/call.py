@@ -39,7 +39,10 @@ class Mask(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A call without its data. Under torch.compile the sizes may be symbolic."""
+    """A call without its data.
+
+    Under torch.compile the sizes may be symbolic. torch 2.8 can trace no property of a tuple.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -53,15 +56,13 @@ class Call(NamedTuple):
     causal: bool
     obstacle: str | None = None  # why it cannot be quantized anywhere
 
-    @property
     def pairs(self) -> int:
         """Of a query and a key. A causal call counts half."""
         pairs = self.batch * self.heads * self.queries * self.keys
         return pairs // 2 if self.causal else pairs
 
-    @property
     def operations(self) -> int:
-        return 4 * self.pairs * self.head_dim
+        return 4 * self.pairs() * self.head_dim
 
 
 def describe(tensors: sdpa.Tensors, causal: bool, enable_gqa: bool, obstacle: str | None) -> Call:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..tracing import replaced
 from . import tables
 from .call import Call, Request, Target
 
@@ -51,7 +52,7 @@ def decide(
         detail += f", density {request.density}"
     elif request.density is not None:
         detail += f", dense: {why_dense(call, request, target) or 'sparse is no faster'}"
-    return route._replace(detail=detail)
+    return replaced(route, detail=detail)
 
 
 def _choose(

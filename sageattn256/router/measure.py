@@ -134,7 +134,7 @@ def _sample_size(call: Call) -> tuple[int, int]:
     if call.device.type == "cuda":
         processors = torch.cuda.get_device_properties(call.device).multi_processor_count
     share = max(
-        MOST_OPERATIONS / call.operations,
+        MOST_OPERATIONS / call.operations(),
         QUERIES_A_PROCESSOR * processors / (call.batch * call.heads * call.queries),
     )
     planes = math.ceil(share * call.batch * call.kv_heads)

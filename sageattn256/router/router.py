@@ -15,6 +15,7 @@ from ..errors import SelfCheckError, UnsupportedError
 from ..recipe import Precision, check_options
 from ..sdpa import cudnn_enabled, flash_enabled
 from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
+from ..tracing import replaced
 from . import measure, probe, traced
 from .call import USUAL, Options, Request, describe, find_target
 from .decision import SLOWER, Route, decide
@@ -180,7 +181,7 @@ class Router:
         call, options = describe(tensors, causal, enable_gqa, obstacle), self._options_for(request)
         target = find_target(call, options, request.train)
         if self._always:
-            request = request._replace(always=True)
+            request = replaced(request, always=True)
         route = decide(call, request, target, self._strict)
         if is_dynamo_compiling():
             route = traced.timed(route, call, request, target, options)
@@ -219,7 +220,7 @@ class Router:
 
     def _how(self, route: Route, request: Request) -> tuple[Request, Options]:
         if not route.sparse:
-            request = request._replace(density=None)
+            request = replaced(request, density=None)
         return request, self._options_for(request)
 
     def _announce(
@@ -269,7 +270,7 @@ class Router:
         query, key, _, _ = tensors
         if request.density is not None:  # `dynamic=True` would make a symbol of it
             guard = torch.fx.experimental.symbolic_shapes.guard_scalar
-            request = request._replace(density=guard(request.density))
+            request = replaced(request, density=guard(request.density))
         if _shapeless(query, key):
             return self._leave_shapeless(layer, request)
         obstacle = sdpa.only_torch_can(*tensors, dropout_p, causal, request.train)

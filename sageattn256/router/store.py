@@ -47,11 +47,11 @@ def read(key: str, call: Call) -> Timing | None:
     timing = _kept.get(key)
     if timing is None and (stored := disk.read(key)) is not None:
         timing = _keep(key, Timing(*json.loads(stored)))
-    return None if timing is None else timing.scaled(call.operations)
+    return None if timing is None else timing.scaled(call.operations())
 
 
 def write(key: str, call: Call, timing: Timing) -> None:
-    timing = _keep(key, timing.scaled(1 / call.operations))
+    timing = _keep(key, timing.scaled(1 / call.operations()))
     disk.write(key, json.dumps(timing).encode())
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..tracing import replaced
 from .call import Call, Target
 
 
@@ -21,8 +22,8 @@ class Least(NamedTuple):
         return (
             call.keys >= self.keys
             and call.queries >= self.queries
-            and call.pairs >= self.pairs
-            and call.operations >= self.operations
+            and call.pairs() >= self.pairs
+            and call.operations() >= self.operations
         )
 
 
@@ -45,7 +46,7 @@ def expects_gain(call: Call, target: Target, train: bool) -> bool:
     if 9 <= target.capability[0] < 12 and target.backend.startswith(("mma", "triton")):
         return False  # cuDNN has wgmma or tcgen05 there
     if call.causal:  # the average query sees half of the keys
-        call = call._replace(queries=call.queries // 2, causal=False)
+        call = replaced(call, queries=call.queries // 2, causal=False)
     if call.head_dim > 192:
         return WIDE_HEADS.met_by(call)
     if train:  # cuDNN's backward pass is at its best on narrow heads

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import SelfCheckError
-from ..tracing import trace_time
+from ..tracing import replaced, trace_time
 from . import measure
 from .call import Call, Mask, Options, Request, Target
 from .decision import Route, Timing, decide
@@ -21,7 +21,7 @@ def timed(route: Route, call: Call, request: Request, target: Target, options: O
     """
     if route.guessed and _is_static(call):
         # Only plain tuples pass into a function that runs at trace time.
-        fields = tuple(call._replace(mask=call.mask and tuple(call.mask)))  # type: ignore[arg-type]
+        fields = tuple(replaced(call, mask=None if call.mask is None else tuple(call.mask)))
         wishes = request.return_lse, request.density, request.train
         if (timing := _timing(fields, wishes, tuple(target), options)) is not None:
             route = decide(call, request, target, False, Timing(*timing))

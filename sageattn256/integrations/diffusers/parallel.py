@@ -17,6 +17,7 @@ from torch import Tensor
 from ...errors import UnsupportedError
 from ...router import TORCH
 from ...sdpa import needs_gradients
+from ...tracing import replaced
 from . import scope
 from .layer import Layer
 from .text import NO_TEXT, Span
@@ -66,7 +67,7 @@ def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
             # `forward_op` runs with autograd off and cannot tell, so the router declines it here.
             q, k, v = (x.transpose(1, 2) for x in (query, key, value))
             layer.serve(
-                layer.label, layer.request._replace(train=False), TORCH, q, k, v, *args[3:8]
+                layer.label, replaced(layer.request, train=False), TORCH, q, k, v, *args[3:8]
             )
         else:
             forward_op = _quantized_op(layer, forward_op, query.shape[1])
@@ -85,11 +86,11 @@ def _quantized_op(layer: Layer, exact_op: Callable[..., Any], share: int) -> Cal
         q, k, v = (_arrived(x).transpose(1, 2) for x in (query, key, value))
         # The default backend has no log-sum-exp, so on a ring there is nothing to be slower than.
         only_us = return_lse and exact_op.__name__ == _DEFAULT_OP
-        request = layer.request._replace(always=only_us, return_lse=return_lse, train=False)
+        request = replaced(layer.request, always=only_us, return_lse=return_lse, train=False)
         order = None
         if request.dense_tokens != NO_TEXT and not return_lse and q.shape[2] == k.shape[2]:
             order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
-            request = request._replace(dense_tokens=(0, text))
+            request = replaced(request, dense_tokens=(0, text))
             q, k, v = (x[:, :, order] for x in (q, k, v))
             options[0] = None if options[0] is None else _reordered(options[0], order)
         # Each rank times its own chunk, with no collective, so the ranks cannot fall out of step.
