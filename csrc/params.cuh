@@ -109,7 +109,7 @@ struct Params : Arguments {
 
   template <class T>
   DEVICE T* at(Region<T> region) const {
-    return reinterpret_cast<T*>(workspace + region.offset);
+    return reinterpret_cast<T*>(workspace + ptx::opaque(region.offset));
   }
 
  private:

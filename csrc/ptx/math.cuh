@@ -85,6 +85,11 @@ DEVICE T opaque(T x) {
   return x;
 }
 
+DEVICE i64 opaque(i64 x) {
+  asm volatile("" : "+l"(x));
+  return x;
+}
+
 template <class T>
 DEVICE T* opaque(T* x) {
   asm volatile("" : "+l"(x));

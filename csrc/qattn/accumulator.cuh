@@ -8,6 +8,9 @@
 #pragma once
 #include "qattn/softmax.cuh"
 
+// A row that sees no key gives zeros, as in torch.
+DEVICE float inverse_of_sum(float row_sum) { return row_sum == 0 ? 0 : ptx::reciprocal(row_sum); }
+
 // The online softmax's state.
 struct RowSums {
   float row_max[2] = {-kFloatMax, -kFloatMax};
@@ -103,7 +106,7 @@ struct OutputAccumulator<false> : RowSums {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       row_sum[r] = across_lanes<Sum, 4>(row_sum[r]);
-      weight[r] = kUnboost * ptx::reciprocal(row_sum[r]);
+      weight[r] = kUnboost * inverse_of_sum(row_sum[r]);
       if (kIntegerPv) offsets[r] = across_lanes<Sum, 4>(offsets[r]) * kVOffset * weight[r];
     }
   }
@@ -161,7 +164,7 @@ struct OutputAccumulator<true> : RowSums {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       row_sum[r] = across_lanes<Sum, 4>(row_sum[r]);
-      unit[r] *= ptx::reciprocal(row_sum[r]);
+      unit[r] *= inverse_of_sum(row_sum[r]);
     }
   }
 

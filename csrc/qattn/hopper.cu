@@ -12,20 +12,22 @@ static_assert(kConsumers <= 3, "the registers are shared out for these");
 static_assert(ATTENTION_THREADS == 128 * (kConsumers + 1), "one warpgroup more for the producer");
 constexpr int kConsumerRegisters = kConsumers == 1 ? 232 : kConsumers == 2 ? 240 : 160;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+// Where registers allow, the next tile's scores are started right behind P times V.
+constexpr bool kScoresAhead = kConsumers < 3 && kDim <= 128;
 
 // Ping-pong: the warpgroups take turns on the tensor cores, so that one's softmax hides behind
 // another's products. A turn lasts from P times V until the next scores are started. At head_dim 64
 // that is too short to keep the warpgroups apart, and it lasts until they have arrived. A lone
 // warpgroup shares its SM with another block instead.
 struct PingPong {
-  static constexpr bool kLong = kDim == 64;
-  int consumer;  // its barrier is 1 + consumer, its warpgroup's index
+  static constexpr bool kLong = kDim == 64 && !kScoresAhead;
 
-  DEVICE void acquire() const {
-    ptx::barrier_sync(ptx::opaque(threadIdx.x) / 128, kConsumers == 1 ? 128 : 256);
-  }
+  // A consumer's barrier is its warpgroup's index, from 1.
+  static DEVICE u32 own() { return ptx::opaque(threadIdx.x) / 128; }
+  DEVICE void acquire() const { ptx::barrier_sync(own(), kConsumers == 1 ? 128 : 256); }
   DEVICE void release() const {
-    if (kConsumers > 1) ptx::barrier_arrive(consumer + 1 < kConsumers ? consumer + 2 : 1, 256);
+    const u32 id = own();
+    if (kConsumers > 1) ptx::barrier_arrive(id == kConsumers ? 1 : id + 1, 256);
   }
 };
 
@@ -58,12 +60,12 @@ struct ValueProducts {
   DEVICE void add_all_but_last(Accumulator& result) {
     UNROLL
     for (int chunk = 0; chunk + 1 < kChunks; ++chunk) {
-      ptx::wgmma_wait<kInFlight - 1>(products[chunk % kInFlight]);
+      ptx::wgmma_wait<kInFlight - 1 + kScoresAhead>(products[chunk % kInFlight]);
       result.accumulate(64 * chunk, products[chunk % kInFlight]);
       if (chunk + kInFlight < kChunks) start(chunk + kInFlight);
     }
   }
-  DEVICE void wait_for_last() { ptx::wgmma_wait<0>(products[kInFlight - 1]); }
+  DEVICE void wait_for_last() { ptx::wgmma_wait<kScoresAhead>(products[kInFlight - 1]); }
   DEVICE void add_last(Accumulator& result) {
     result.accumulate(kDim - 64, products[kInFlight - 1]);
   }
@@ -73,7 +75,7 @@ struct Consumer {
   const Params& p;
   Shared& shared;
   const int index;
-  const PingPong ping_pong = {index};
+  const PingPong ping_pong = {};
   Ring<kStages> ring = {};
 
   // This warp's first row in the block.
@@ -126,10 +128,7 @@ struct Consumer {
     if (!PingPong::kLong) ping_pong.release();
   }
 
-  DEVICE void wait_for_scores(Scores& scores) const {
-    ptx::wgmma_wait<0>(scores);
-    if (PingPong::kLong) ping_pong.release();
-  }
+  static DEVICE void wait_for_scores(Scores& scores) { ptx::wgmma_wait<0>(scores); }
 
   // The main loop, over one work tile's keys. It ends on the next boundary, which has arrived.
   DEVICE void attend(const Rows& rows, const float (&q_scale)[2], bool has_keys,
@@ -140,13 +139,18 @@ struct Consumer {
     result = {};
     UNROLL
     for (auto& x : result.o) ptx::pin(x);
-    if (!has_keys) return wait_for_scores(scores);
+    if (!has_keys) {
+      wait_for_scores(scores);
+      if (PingPong::kLong) ping_pong.release();
+      return;
+    }
 
     for (;;) {
       const u32 stage = ring.stage, flags = shared.info[stage].flags;
 
       // The softmax's path is chosen before the wait, and check_max hides among its exponentials.
       const Softmax softmax(shared.scales[stage], q_scale, StageInfo::place(flags));
+      if (PingPong::kLong) wait_for_scores(scores), ping_pong.release();
       Probabilities probabilities;
       if (__builtin_expect(softmax.is_plain, true)) {
         wait_for_scores(scores);
@@ -154,27 +158,37 @@ struct Consumer {
         result.check_max(probabilities);
       } else {
         const TileMask mask(p, rows, row(), StageInfo::place(flags, shared.info[stage].first_key));
-        wait_for_scores(scores);
-        probabilities = softmax.general(scores, mask);
-        result.check_max(probabilities);
-        result.add_uncentred(probabilities);
+        const u32 obstacles = softmax.obstacles(mask.place);
+        if (obstacles == GroupScales::kByValue) {
+          wait_for_scores(scores);
+          mask.apply(scores);
+          probabilities = softmax.by_value<false>(scores);
+          result.check_max(probabilities);
+        } else {
+          wait_for_scores(scores);
+          probabilities = softmax.general(scores, mask, obstacles);
+          result.check_max(probabilities);
+          result.add_uncentred(probabilities);
+        }
       }
       ptx::pin(probabilities.words);
 
       ping_pong.acquire();
       ring.advance();
       ValueProducts products(probabilities, shared.stages[stage].tile.v);
+      if (kScoresAhead) wait_for_stage(), start_scores(scores);
       result.begin_tile(probabilities);
       products.add_all_but_last(result);
-      wait_for_stage();
+      if (!kScoresAhead) wait_for_stage();
       products.wait_for_last();
       release_stage(stage);
       products.add_last(result);
 
       if (flags & StageInfo::kLast) break;
-      start_scores(scores);
+      if (!kScoresAhead) start_scores(scores);
     }
-    ping_pong.release();
+    if (kScoresAhead) wait_for_scores(scores);  // of the boundary, which nobody reads
+    else ping_pong.release();
   }
 };
 

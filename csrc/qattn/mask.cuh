@@ -25,17 +25,18 @@ struct TileMask {
     if (!place.masked()) return;
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const bool has_bits = kBoolMask && place.reads_mask;
       KeyBits bits;
-      if (has_bits)
-        bits = p.mask_bits(rows.b, rows.head, rows.first_query / kCtaQ, place.first_key / kCtaK,
-                           row(r));
+      UNROLL
+      for (u32& word : bits.words) word = ~0u;
+      if (kBoolMask && place.reads_mask)
+        bits = p.mask_bits(rows.b, rows.head, u32(rows.first_query) / kCtaQ,
+                           u32(place.first_key) / kCtaK, row(r));
       const int keys = rows.sequence.keys, query = rows.first_query + row(r);
-      const int end = (p.causal ? min(keys, query + 1) : keys) - place.first_key;
+      const int end =
+          !place.on_edge ? kCtaK : (p.causal ? min(keys, query + 1) : keys) - place.first_key;
       UNROLL
       for (int w = 0; w < kCtaK / 32; ++w) {
-        u32 word = has_bits ? bits.words[w] : ~0u;
-        if (place.on_edge) word &= lowest_bits(end - 32 * w);
+        const u32 word = bits.words[w] & lowest_bits(end - 32 * w);
         visible[r] |= (word >> first_column() & 0x03030303) << 2 * w;
       }
     }

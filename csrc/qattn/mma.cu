@@ -1,9 +1,9 @@
-// Attention on mma.sync, for every architecture from Ampere on. A block takes one work tile.
+// Attention on mma.sync, for every architecture from Turing on. A block takes one work tile.
 #include "fused/prepass.cuh"
 #include "qattn/operands.cuh"
 #include "qattn/output.cuh"
 
-static_assert(kWarpQ % 16 == 0 && kCtaQ % kWarpQ == 0, "a warp takes whole fragments of 16 rows");
+static_assert(kWarpQ == 16 || kWarpQ == 32, "a warp takes one or two fragments of 16 rows");
 static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 
@@ -82,7 +82,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
     }
     UNROLL
     for (int f = 0; f < kFragments; ++f) results[f].accumulate(first, products[f]);
-    if ((first + kChunk) % (2 * kChunk) == 0) ptx::end_block(values.base);
+    if ((first + kChunk) % (4 * kChunk) == 0 && first + kChunk < kDim) ptx::end_block(values.base);
   }
 }
 
@@ -135,6 +135,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   for (int stage = 0; tile < range.end; tile = range.skip_empty(tile + 1)) {
     ptx::wait_for_copies<kStages - 2>();
     sync_block();  // this stage has arrived, and every warp has left the one before
+    if (!kHasMask) ahead = tile + kStages - 1;  // which then takes no register
     fetch(stage ? stage - 1 : kStages - 1);
 
     u32 scores[kFragments][kScores];
@@ -145,20 +146,28 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     if (kPingPong) sync_block();
 
     const TilePlace place = range.place(tile, work.rows);
+    const TileScales& scales = stages[stage].scales;
+    const Softmax softmax[2] = {{scales, q_scales[0], place},
+                                {scales, q_scales[kFragments - 1], place}};
     Probabilities probabilities[kFragments];
-    UNROLL
-    for (int f = 0; f < kFragments; ++f) {
-      const Softmax softmax(stages[stage].scales, q_scales[f], place);
-      if (__builtin_expect(softmax.is_plain, true)) {
-        probabilities[f] = softmax.by_group(scores[f]);
+    // One branch for both fragments, so that their instructions interleave.
+    if (__builtin_expect(softmax[0].is_plain & softmax[1].is_plain, true)) {
+      UNROLL
+      for (int f = 0; f < kFragments; ++f) {
+        probabilities[f] = softmax[f].by_group(scores[f]);
         results[f].check_max(probabilities[f]);
-      } else {
-        probabilities[f] = softmax.general(scores[f], TileMask(p, work.rows, row(f), place));
+      }
+    } else {
+      UNROLL
+      for (int f = 0; f < kFragments; ++f) {
+        const TileMask mask(p, work.rows, row(f), place);
+        probabilities[f] = softmax[f].general(scores[f], mask, softmax[f].obstacles(place));
         results[f].check_max(probabilities[f]);
         results[f].add_uncentred(probabilities[f]);
       }
-      results[f].begin_tile(probabilities[f]);
     }
+    UNROLL
+    for (int f = 0; f < kFragments; ++f) results[f].begin_tile(probabilities[f]);
 
     add_values(results, probabilities, stages[stage].tile.v);
     if (++stage == kStages) stage = 0;

@@ -14,13 +14,16 @@ struct ValueChannels {
     load_floats(mean, all.mean + first);
     load_floats(spread, all.spread + first);
   }
-  // The mean returns by the centred keys' share of the weight.
-  DEVICE void restore(float (&x)[8], float row_sum, float uncentred_sum) const {
-    const float centred_share = 1 - uncentred_sum * ptx::reciprocal(row_sum);
+  DEVICE void restore(float (&x)[8], float centred_share) const {
     UNROLL
     for (int i = 0; i < 8; ++i) x[i] = x[i] * spread[i] + mean[i] * centred_share;
   }
 };
+
+// The share of a row's weight by which V's mean returns.
+DEVICE float centred_share(float row_sum, float uncentred_sum) {
+  return row_sum == 0 ? 0 : 1 - uncentred_sum * ptx::reciprocal(row_sum);
+}
 
 // start_lse has left the first term there.
 DEVICE void finish_lse(const Params& p, const Rows& rows, int query, float row_max, float row_sum) {
@@ -36,7 +39,8 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
   auto query = [&](int r) { return rows.first_query + row + row_in_fragment(r); };
   auto exists = [&](int r) { return query(r) < rows.sequence.queries; };
   // transpose_pad_permute ordered the channels so that a thread holds eight neighbours of each 32.
-  auto channel = [&](int part) { return 32 * part + 4 * first_column(); };
+  const int first_channel = ptx::opaque(threadIdx.x) % 4 * 8;
+  auto channel = [&](int part) { return 32 * part + first_channel; };
   auto gather = [&](float (&x)[8], int part, int r) {
     UNROLL
     for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
@@ -44,8 +48,8 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
 
   const float uncentred_sum[2] = {result.uncentred_sum_of(0), result.uncentred_sum_of(1)};
   float x[8];
+  result.normalize();
   if (work.split >= 0) {
-    result.normalize();
     UNROLL
     for (int r = 0; r < 2; ++r) {
       if (!exists(r)) continue;
@@ -61,12 +65,19 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
     return;
   }
 
+  float shares[2];
+  UNROLL
+  for (int r = 0; r < 2; ++r) {
+    shares[r] = centred_share(result.row_sum[r], uncentred_sum[r]);
+    if (exists(r) && first_channel == 0)
+      finish_lse(p, rows, query(r), result.row_max[r], result.row_sum[r]);
+  }
+
   // No load can pass a store, so these run ahead.
   constexpr int kParts = kDim / 32, kAhead = 2;
   ValueChannels values[kAhead];
   UNROLL
   for (int part = 0; part < kAhead; ++part) values[part].load(spreads, channel(part));
-  result.normalize();
 
   QType* const out[2] = {rows.output(p, row + row_in_fragment(0)) + channel(0),
                          rows.output(p, row + row_in_fragment(1)) + channel(0)};
@@ -76,18 +87,10 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
     UNROLL
     for (int r = 0; r < 2; ++r) {
       gather(x, part, r);
-      values[part % kAhead].restore(x, result.row_sum[r], uncentred_sum[r]);
+      values[part % kAhead].restore(x, shares[r]);
       store_octet(out[r], 32 * part, left(r), x);
     }
     if (part + kAhead < kParts) values[part % kAhead].load(spreads, channel(part + kAhead));
-  }
-  UNROLL
-  for (int r = 0; r < 2; ++r) {
-    if (result.row_sum[r] == 0)  // a row that sees no key gives zeros, as in torch
-      ROLLED
-    for (int part = 0; part < kParts; ++part) store_octet(out[r], 32 * part, left(r), {});
-    if (exists(r) && first_column() == 0)
-      finish_lse(p, rows, query(r), result.row_max[r], result.row_sum[r]);
   }
 }
 
@@ -95,7 +98,7 @@ constexpr int kMergeRows = MERGE_THREADS / (kDim / 8);
 static_assert(kCtaQ % kMergeRows == 0, "a block merges rows of one work");
 
 // Merges KV splits by their log-sum-exp. A thread takes eight channels of a row.
-extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
+extern "C" __global__ void __launch_bounds__(MERGE_THREADS, 1)
     merge_splits(const __grid_constant__ Params p) {
   const int block = blockIdx.x / (kCtaQ / kMergeRows), channel = threadIdx.x % (kDim / 8) * 8;
   const int row = blockIdx.x % (kCtaQ / kMergeRows) * kMergeRows + threadIdx.x / (kDim / 8);
@@ -112,19 +115,16 @@ extern "C" __global__ void __launch_bounds__(MERGE_THREADS)
     const Partial& partial = p.partial(block * p.kv_splits + part, row);
     float mean[8];
     load_floats(mean, partial.mean + channel);
-    const bool fully_masked = partial.row_sum == 0;
     const float new_max = fmaxf(row_max, partial.row_max), rescale = ptx::exp2(row_max - new_max);
     const float factor = ptx::exp2(partial.row_max - new_max), weight = partial.row_sum * factor;
     uncentred_sum = uncentred_sum * rescale + partial.uncentred_sum * factor;
     row_max = new_max, row_sum = row_sum * rescale + weight;
     UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = x[i] * rescale + (fully_masked ? 0 : mean[i] * weight);
+    for (int i = 0; i < 8; ++i) x[i] = x[i] * rescale + mean[i] * weight;
   }
   UNROLL
-  for (int i = 0; i < 8; ++i) x[i] *= ptx::reciprocal(row_sum);
-  values.restore(x, row_sum, uncentred_sum);
-  UNROLL
-  for (int i = 0; i < 8; ++i) x[i] = row_sum == 0 ? 0 : x[i];
+  for (int i = 0; i < 8; ++i) x[i] *= inverse_of_sum(row_sum);
+  values.restore(x, centred_share(row_sum, uncentred_sum));
   store_octet(rows.output(p, row), channel, p.head_dim, x);
   if (channel == 0) finish_lse(p, rows, query, row_max, row_sum);
 }

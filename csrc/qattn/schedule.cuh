@@ -58,7 +58,7 @@ struct TileRange {
   // warp calls it.
   DEVICE int skip_empty(int tile) const {
     for (; kHasMask && tile < end; tile += 32) {
-      const int own = tile + lane_index();
+      const int own = tile + ptx::opaque(threadIdx.x) % 32;
       const u32 found = __ballot_sync(kWholeWarp, own < end && coverage[own] != Coverage::empty);
       if (found) return tile + __ffs(found) - 1;
     }

@@ -123,18 +123,21 @@ struct Softmax {
     return largest * fmaxf(q_scale[0], q_scale[1]) > 1000 / (kQkLimit * kQkLimit);
   }
 
-  // A tile that is not plain.
-  DEVICE Probabilities general(Scores& scores, const TileMask& mask) const {
-    const bool needs_by_key = has_huge_factor() || mask.place.adds_bias();
-    const u32 both = flags(),
-              any = ptx::warp_or(both | both >> 16 | needs_by_key * GroupScales::kByKey);
-    if (any & GroupScales::kByKey) return by_key(scores, mask);
+  // What keeps the whole warp off by_group, as flags of GroupScales.
+  DEVICE u32 obstacles(const TilePlace& place) const {
+    const u32 both = flags(), needs_by_key = has_huge_factor() || place.adds_bias();
+    return ptx::warp_or((both | both >> 16) & 0xffff | needs_by_key * GroupScales::kByKey);
+  }
+
+  // Any tile. It works out the factors again, as holding them would take by_key's registers.
+  DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 obstacles) const {
+    if (obstacles & GroupScales::kByKey) return by_key(scores, mask);
+    const Softmax again(scales, q_scale, mask.place);
     mask.apply(scores);
-    if (any & GroupScales::kUncentred) return by_value<true>(scores);
-    if (any & GroupScales::kByValue) return by_value<false>(scores);
+    if (obstacles) return again.by_value<true>(scores);
     // As AuraFlow's eight register tokens leave the last tile.
-    if (kGroups > 2 && mask.place.one_group) return by_group<1>(scores);
-    return by_group(scores);
+    if (kGroups > 2 && mask.place.one_group) return again.by_group<1>(scores);
+    return again.by_group(scores);
   }
 
   // The max is taken on raw scores, and all scales fold into one multiply-add before exp2. It takes
@@ -198,14 +201,18 @@ struct Softmax {
     return out;
   }
 
-  DEVICE Probabilities by_key(const Scores& scores, const TileMask& mask) const {
+  DEVICE Probabilities by_key(Scores& scores, const TileMask& mask) const {
+    // A value that is not finite spoils the rows that see its key.
+    if (flags() >> 16 & GroupScales::kByKey) {
+      UNROLL
+      for (int i = 0; i < kScores; ++i)
+        scores[i] = __float_as_uint(__uint_as_float(scores[i]) + 0 * scales.v_inverse[i]);
+    }
     float p[kScores];
     UNROLL
     for (int i = 0; i < kScores; ++i) {
-      // A value that is not finite spoils the rows that see its key.
-      const float k_scale = scales.k[i] + 0 * scales.v_inverse[i];
       // Not fused with taking off the max, which would leave huge logits their rounding error.
-      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
+      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
       if (kPooled) p[i] += scales.pooled_bias(i);
       if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(p[i]);
       ptx::pin(p[i]);

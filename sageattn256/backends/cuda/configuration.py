@@ -33,7 +33,7 @@ class Kernel:
     head_dim: int  # padded
     precision: Precision
     causal: bool = False
-    masked: bool = False
+    masked: bool = False  # by any kind of mask, or by `density`
     block_size: tuple[int, int] = (0, 0)  # of a block mask
 
 
@@ -76,17 +76,21 @@ def _hopper(kernel: Kernel) -> Configuration:
 
 
 def _mma(card: Architecture, kernel: Kernel) -> Configuration:
+    # A mask needs registers, and so do 16-bit P and V.
+    has_spare_registers = kernel.precision.pv == "int8" and not kernel.masked
     if kernel.head_dim == 64:
+        if has_spare_registers:
+            return Configuration(128, 128, 32, 2)
         return Configuration(128, 64, 32, 2, q_in_registers=True)
     if kernel.head_dim == 128:
         if kernel.precision.accum == "fp16+fp32":
             return Configuration(128, 64, 16, 2) if kernel.causal else Configuration(128, 32, 32, 2)
         return Configuration(128, 64, 32, 2)
     # 16-bit V leaves Q no shared memory.
-    chosen = Configuration(128, 64, 16, 2, q_in_registers=kernel.precision.pv == "fp16")
-    if card.target == "sm_90a":  # two such blocks fit an SM, and a mask needs Q's registers
-        return replace(chosen, cta_q=64, q_in_registers=chosen.q_in_registers or not kernel.masked)
-    return replace(chosen, ping_pong=True)  # one block fills an SM
+    q_in_registers = has_spare_registers or kernel.precision.pv == "fp16"
+    if card.target == "sm_90a":  # two such blocks fit an SM
+        return Configuration(64, 64, 16, 2, q_in_registers)
+    return Configuration(128, 64, 16, 2, q_in_registers, ping_pong=True)  # one fills it
 
 
 def _turing(kernel: Kernel) -> Configuration:
@@ -101,8 +105,8 @@ def _turing(kernel: Kernel) -> Configuration:
 _CANDIDATES = {
     64: (
         Configuration(128, 32, 32, 2, q_in_registers=True),
-        Configuration(128, 64, 32, 3, q_in_registers=True),
-        Configuration(256, 64, 32, 2, q_in_registers=True, ping_pong=True),
+        Configuration(128, 64, 32, 2, q_in_registers=True),
+        Configuration(64, 128, 16, 2, q_in_registers=True),
         Configuration(64, 64, 16, 2, q_in_registers=True),
         Configuration(128, 128, 16, 2, q_in_registers=True, ping_pong=True),
     ),

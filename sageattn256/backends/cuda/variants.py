@@ -189,9 +189,8 @@ def variant_for(
 ) -> Variant:
     """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
     head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask
-    kernel = Kernel(
-        backend, head_dim, precision, problem.causal, mask is not None, problem.block_size
-    )
+    masked = bool(mask or problem.block_mask or problem.density)
+    kernel = Kernel(backend, head_dim, precision, problem.causal, masked, problem.block_size)
     inputs = (problem.q, problem.k, problem.v)
     return Variant(
         gpu.target,
@@ -244,8 +243,9 @@ def variants(target: str) -> list[Variant]:
     for backend, head_dim, (precision, inputs), causal in product(
         gpu.backends, recipe.HEAD_DIMS, kinds, (False, True)
     ):
+        masked = "mask_dtype" in inputs or "sparsity" in inputs
         blocks = (128, 128) if inputs.get("sparsity") == "blocks" else (0, 0)
-        kernel = Kernel(backend, head_dim, precision, causal, "mask_dtype" in inputs, blocks)
+        kernel = Kernel(backend, head_dim, precision, causal, masked, blocks)
         config = choose(gpu, kernel)
         found.append(Variant(gpu.target, backend, head_dim, precision, config, **inputs))
     return list(dict.fromkeys(found))
