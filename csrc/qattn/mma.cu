@@ -97,11 +97,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const WorkTile own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  // The main loop has no registers for these; for the range, only with one fragment a warp.
+  // The main loop has no registers for these.
   __shared__ WorkTile work;
-  __shared__ TileRange kept_range;
-  if (threadIdx.x == 0) work = own;
-  if (threadIdx.x == 0 && kFragments > 1) kept_range = {p, own};
+  __shared__ TileRange range;
+  if (threadIdx.x == 0) work = own, range = {p, own};
 
   float q_scales[kFragments][2];
   UNROLL
@@ -113,7 +112,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   __syncthreads();
   Queries queries(q, row(0));
 
-  const TileRange own_range(p, own), &range = kFragments > 1 ? kept_range : own_range;
   int tile = range.skip_empty(range.begin), ahead = tile;
   auto fetch = [&](int stage) {
     if (ahead < range.end) {

@@ -201,18 +201,14 @@ struct Softmax {
     return out;
   }
 
-  DEVICE Probabilities by_key(Scores& scores, const TileMask& mask) const {
-    // A value that is not finite spoils the rows that see its key.
-    if (flags() >> 16 & GroupScales::kByKey) {
-      UNROLL
-      for (int i = 0; i < kScores; ++i)
-        scores[i] = __float_as_uint(__uint_as_float(scores[i]) + 0 * scales.v_inverse[i]);
-    }
+  DEVICE Probabilities by_key(const Scores& scores, const TileMask& mask) const {
     float p[kScores];
     UNROLL
     for (int i = 0; i < kScores; ++i) {
+      // A value that is not finite spoils the rows that see its key.
+      const float k_scale = scales.k[i] + 0 * scales.v_inverse[i];
       // Not fused with taking off the max, which would leave huge logits their rounding error.
-      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
+      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
       if (kPooled) p[i] += scales.pooled_bias(i);
       if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(p[i]);
       ptx::pin(p[i]);
