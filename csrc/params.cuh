@@ -128,18 +128,22 @@ ASSERT_ELEMENT_SIZES
 struct Rows {
   int b, head, kv_head, first_query;
   Sequence sequence;
+  const KeyBits* mask_bits;  // of its first row and tile
 
   Rows() = default;
+  DEVICE Rows(const Params& p, int b, int head, int block, const Sequence& sequence)
+      : b(b), head(head), kv_head(p.kv_head(head)), first_query(block * kCtaQ), sequence(sequence) {
+    if (kReadsMask && kBoolMask) mask_bits = &p.mask_bits(b, head, block, 0, 0);
+  }
   DEVICE Rows(const Params& p, u32 block) {
     const u32 in_order = p.batch * p.heads - p.interleaved_heads;
     const bool interleaved = block >= in_order * p.query_blocks;
     const u32 index = interleaved ? block - in_order * p.query_blocks : block;
     const u32 period = interleaved ? p.interleaved_heads : p.query_blocks;
     const u32 batch_head = interleaved ? in_order + index % period : index / period;
-    b = batch_head / p.heads, head = batch_head % p.heads, kv_head = p.kv_head(head);
-    const int rank = interleaved ? index / period : index % period;
-    first_query = (kPooled ? rank : p.query_blocks - 1 - rank) * kCtaQ;
-    sequence = p.sequence(b);
+    const int entry = batch_head / p.heads, rank = interleaved ? index / period : index % period;
+    *this = Rows(p, entry, batch_head % p.heads, kPooled ? rank : p.query_blocks - 1 - rank,
+                 p.sequence(entry));
   }
   DEVICE int count() const { return min(kCtaQ, sequence.queries - first_query); }
   DEVICE bool exist() const { return first_query < sequence.queries; }

@@ -16,29 +16,52 @@ struct alignas(16) GroupScales {
   DEVICE u32 flags() const { return reinterpret_cast<const u32&>(k_flags); }
 };
 
-// 16 bits for each key. Of every 32 keys, the eight that a thread holds scores of lie together.
-struct alignas(16) PerKey {
-  u16 bits[kCtaK];
+// A number for each key, ordered so that a thread loads four of its scores' at once. Eight would
+// need so many aligned registers that the softmax spills.
+template <class T>
+struct alignas(16) ByKey {
+  struct alignas(4 * sizeof(T)) Four {
+    T values[4];
+  } fours[kCtaK / 4];
 
-  DEVICE u16& of_key(u32 key) {
-    return bits[key / 32 * 32 + key % 8 / 2 * 8 + key % 32 / 8 * 2 + key % 2];
+  DEVICE T& of_key(u32 key) {
+    return fours[key / 16 * 4 + key % 8 / 2].values[key % 16 / 8 * 2 + key % 2];
   }
+  DEVICE const Four& around(int i) const { return fours[i / 8 * 4 + lane_index() % 4]; }
+};
+
+// In 16 bits.
+struct PerKey : ByKey<u16> {
   // For a thread's score i: the word with its key's bits in half i % 2, and those as a bfloat16.
   DEVICE u32 pair(int i) const {
-    const uint4 own = reinterpret_cast<const uint4*>(bits)[i / 16 * 4 + lane_index() % 4];
-    const u32 words[4] = {own.x, own.y, own.z, own.w};
-    return words[i / 4 % 4];
+    const uint2 words = reinterpret_cast<const uint2&>(around(i));
+    return i / 4 % 2 ? words.y : words.x;
   }
   DEVICE float operator[](int i) const { return ptx::unpack<bfloat16>(pair(i), i % 2); }
+  DEVICE void set(u32 key, bfloat16 x) { of_key(key) = x.bits; }
 
-  // A logarithm within +-64, in steps of 1/256. One byte permutation makes it a float that is kLift
-  // too high, and so positive.
+  // Or a logarithm within +-64, in steps of 1/256. One byte permutation makes it a float that is
+  // kLift too high, and so positive.
   static constexpr float kLift = 192;
-  static DEVICE u16 from_log2(float x) { return __float2int_rn((x + 64) * 256); }
-  static DEVICE float lifted_log2(u32 pair, int half) {
-    return __uint_as_float(__byte_perm(pair, 0x43000000, half ? 0x7324 : 0x7104));
+  DEVICE void set_log2(u32 key, float x) { of_key(key) = __float2int_rn((x + 64) * 256); }
+  DEVICE float lifted_log2(int i) const {
+    return __uint_as_float(__byte_perm(pair(i), 0x43000000, i % 2 ? 0x7324 : 0x7104));
   }
 };
+
+// The same as floats, which saves unpacking them.
+struct WidePerKey : ByKey<float> {
+  DEVICE float operator[](int i) const { return Four(around(i)).values[i / 4 % 2 * 2 + i % 2]; }
+  DEVICE void set(u32 key, bfloat16 x) { of_key(key) = ptx::to_float(x); }
+  DEVICE void set_log2(u32 key, float x) { of_key(key) = x + PerKey::kLift; }
+  DEVICE float lifted_log2(int i) const { return (*this)[i]; }
+};
+
+#if WIDE_SCALES
+using PerValue = WidePerKey;
+#else
+using PerValue = PerKey;
+#endif
 
 struct TileScales {
   static constexpr u16 kSign = 0x8000;
@@ -47,14 +70,14 @@ struct TileScales {
 
   GroupScales group[kGroups];
   // Both NaN for a token that is not finite.
-  PerKey k;          // negative for a masked key, under kMaskOfKeys
-  PerKey v_inverse;  // negative for an uncentred one
-  PerKey v_log2;     // bounded_log2(v_inverse), plus a pooled key's bias
+  PerKey k;            // negative for a masked key, under kMaskOfKeys
+  PerValue v_inverse;  // negative for an uncentred one
+  PerValue v_log2;     // bounded_log2(v_inverse), plus a pooled key's bias
 
   static DEVICE float bounded_log2(float v_inverse) {
     return fminf(fmaxf(-ptx::log2(fabsf(v_inverse)), -kLargestLog2), kLargestLog2);
   }
   DEVICE float pooled_bias(int i) const {
-    return PerKey::lifted_log2(v_log2.pair(i), i % 2) - PerKey::kLift - bounded_log2(v_inverse[i]);
+    return v_log2.lifted_log2(i) - PerKey::kLift - bounded_log2(v_inverse[i]);
   }
 };

@@ -65,7 +65,8 @@ struct Classifier {
     for (int tile = threadIdx.x; tile < tiles; tile += kClassifyThreads) {
       const bool kept = block_mask_keeps(tile);
       coverage[tile] = kept ? Coverage::full : Coverage::empty;
-      for (int key = tile * kCtaK; kept && key < (tile + 1) * kCtaK; key += 32)
+      const bool marks = kPooled ? block == 0 : kept;  // pooled keys stand in for the others
+      for (int key = tile * kCtaK; marks && key < (tile + 1) * kCtaK; key += 32)
         unmasked[key / 32] = lowest_bits(sequence.keys - key);  // as every writer of it does
     }
   }

@@ -38,8 +38,8 @@ struct Run {
   }
 };
 
-// Reads a thread's channels of K or V.
-template <class T>
+// Reads a thread's channels of K or V, for its kKeys keys of one group after another.
+template <class T, int kKeys>
 struct Tokens {
   const Params& p;
   const Run& run;
@@ -47,6 +47,7 @@ struct Tokens {
   Row<T> first;
   u64 stride;  // in bytes
   u32 last;
+  u32 ahead[kKeys];  // under kPooled, the next group's tokens, so that no load waits for another
 
   DEVICE Tokens(const Params& p, const Run& run, const T* x, const Strides& strides,
                 const T* pooled, int channel)
@@ -61,12 +62,14 @@ struct Tokens {
   }
 
   // Keys beyond the end repeat the last one. The attention kernel masks them.
-  DEVICE Row<T> operator[](u32 key) const {
+  DEVICE Row<T> read(int i, u32 key) {
     Row<T> row = first;
     if (run.is_pooled(key)) {
       row.start = pooled + run.pool(p, key) * p.head_dim, row.stride = 1;
     } else {
-      const u32 token = p.token(run.b, run.kv_head, min(key, last));
+      auto token_at = [&](u32 key) { return p.token(run.b, run.kv_head, min(key, last)); };
+      const u32 token = kPooled && key >= run.begin + kGroupKeys ? ahead[i] : token_at(key);
+      ahead[i] = token_at(key + kGroupKeys);
       const u8* start = reinterpret_cast<const u8*>(first.start) + token * stride;
       row.start = reinterpret_cast<const T*>(ptx::opaque(start));
     }

@@ -65,12 +65,12 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
   auto key = [&](int r) { return warp / kParts * 16 + lane / 4 + 8 * r; };
   const u32 scaled_key = warp / (2 * kParts) * 32 + lane_index();
 
-  const Tokens<KType> tokens(p, run, p.k, p.k_strides, p.pooled_k, channel);
+  Tokens<KType, 2> tokens(p, run, p.k, p.k_strides, p.pooled_k, channel);
   Octet<KType> raw[2][2];
   auto load = [&](u32 first_key) {
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      const Row<KType> row = tokens[first_key + key(r)];
+      const Row<KType> row = tokens.read(r, first_key + key(r));
       raw[0][r] = row.load(), raw[1][r] = row.load(32);
     }
   };

@@ -122,25 +122,30 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
     UNROLL
     for (int row = 0; row < kRows; ++row)
       if (slot(row) < samples && shared.size_log2[slot(row)] <= largest) UNROLL
-    for (int i = 0; i < 8; ++i) visit(i, rows[row][i]);
+    for (int i = 0; i < 8; ++i) visit(i, rows[row][i], shared.size_log2[slot(row)]);
   };
 
   float mean = 0, means[8] = {};
   if constexpr (kCentring != Centring::none) {
-    float magnitudes[8] = {};
-    each_kept_value([&](int i, float value) {
-      means[i] += value * share, magnitudes[i] += fabsf(value) * share;
-    });
+    each_kept_value([&](int i, float value, float) { means[i] += value * share; });
     mean = across_rows<Sum>(shared, means);
-    if constexpr (kCentring == Centring::off_zero)
-      if (fabsf(mean) < kVCentring * across_rows<Sum>(shared, magnitudes)) mean = 0;
+    if constexpr (kCentring == Centring::off_zero) {
+      // Each token counts alike here, or a few large ones would pass for a mean.
+      float sums[8] = {}, magnitudes[8] = {};
+      each_kept_value([&](int i, float value, float size_log2) {
+        const float relative = value * ptx::exp2(-ptx::clamp(size_log2, 120));
+        sums[i] += relative, magnitudes[i] += fabsf(relative);
+      });
+      const float sum = across_rows<Sum>(shared, sums);
+      if (fabsf(sum) < kVCentring * across_rows<Sum>(shared, magnitudes)) mean = 0;
+    }
     publish(shared, mean / 2);
     load_floats(means, shared.by_channel + channel);
   }
 
   // Halves and absolute values, since differences and squares can overflow.
   float typical[8] = {}, peak[8] = {};
-  each_kept_value([&](int i, float value) {
+  each_kept_value([&](int i, float value, float) {
     const float deviation = fabsf(value * 0.5f - means[i]);
     typical[i] += deviation * share;
     peak[i] = fmaxf(peak[i], deviation);

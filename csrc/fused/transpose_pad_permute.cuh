@@ -21,11 +21,11 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
   auto key = [&](int i) { return quad / 4 * 16 + quad % 4 * 2 + i % 2 + i / 2 * 8; };
   const u32 scaled_key = warp / kParts * 32 + lane_index();
 
-  const Tokens<VType> tokens(p, run, p.v, p.v_strides, p.pooled_v, channel);
+  Tokens<VType, 4> tokens(p, run, p.v, p.v_strides, p.pooled_v, channel);
   Octet<VType> raw[4];
   auto load = [&](u32 first_key) {
     UNROLL
-    for (int i = 0; i < 4; ++i) raw[i] = tokens[first_key + key(i)].load();
+    for (int i = 0; i < 4; ++i) raw[i] = tokens.read(i, first_key + key(i)).load();
   };
   load(run.begin);
   wait_for_statistics(p);
@@ -110,9 +110,9 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
     TileScales& scales = p.scales(tile);
     const bool pooled = run.is_pooled(first_key);
     const float bias = pooled ? p.pooled_bias[run.pool(p, first_key + scaled_key)] * kLog2E : 0;
-    scales.v_inverse.of_key(place + scaled_key) = stored.bits;
-    scales.v_log2.of_key(place + scaled_key) =
-        PerKey::from_log2(TileScales::bounded_log2(own_inverse) + fmaxf(bias, 0));
+    const float v_log2 = TileScales::bounded_log2(own_inverse) + fmaxf(bias, 0);
+    scales.v_inverse.set(place + scaled_key, stored);
+    scales.v_log2.set_log2(place + scaled_key, v_log2);
     if (threadIdx.x == 0) {
       GroupScales& group = scales.group[place / kGroupKeys];
       group.v_log2 = -ptx::log2(fabsf(own_inverse)), group.v_inverse = own_inverse;

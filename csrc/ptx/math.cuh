@@ -107,6 +107,9 @@ DEVICE void pin(u32& x) { asm volatile("" : "+r"(x)); }
 // The assembler moves no load across this, where it would otherwise hoist them until it spills.
 DEVICE void schedule_fence() { __syncwarp(); }
 
+// Nor does it move arithmetic across this, an event that only a profiler would count.
+DEVICE void arithmetic_fence() { asm volatile("pmevent 0;" ::: "memory"); }
+
 }  // namespace ptx
 
 struct Sum {

@@ -2,9 +2,9 @@
 //
 // Each tile's product starts from zero and is added here: integer products have a scale for each
 // tile, and Hopper's FP8 accumulator drifts over long sums. A tile calls check_max(),
-// add_uncentred() unless it is plain, begin_tile(), then accumulate() for each chunk of channels.
-// After normalize(), mean(i) is the weighted mean of quantized V, and the sum of the weights is
-// row_sum * exp2(row_max) / kPLimit.
+// add_general() if Softmax::general() made it, begin_tile(), then accumulate() for each chunk of
+// channels. After normalize(), mean(i) is the weighted mean of quantized V, and the sum of the
+// weights is row_sum * exp2(row_max) / kPLimit.
 #pragma once
 #include "qattn/softmax.cuh"
 
@@ -35,6 +35,7 @@ struct RowSums {
   }
   // Once the row max covers this tile.
   DEVICE void add_uncentred_sum(const Probabilities& p) {
+    if (!__any_sync(kWholeWarp, p.uncentred_sum[0] + p.uncentred_sum[1] > 0)) return;
     UNROLL
     for (int r = 0; r < 2; ++r) {
       const float sum = across_lanes<Sum, 4>(p.uncentred_sum[r]) * weight_of(p, r);
@@ -50,7 +51,7 @@ template <>
 struct OutputAccumulator<false> : RowSums {
   // Lifts integer products, which read as multiples of 2^-149, well into the normal range.
   static constexpr float kBoost = kIntegerPv ? 0x1p80f : 1, kUnboost = kIntegerPv ? 0x1p69f : 1;
-  float o[kDim / 2] = {}, offsets[2] = {};
+  float o[kDim / 2] = {}, offsets[2] = {};  // the sums of integer P, to take V's offset out again
   float tile_weight[2], weight[2];
   bool needs_rescale;
 
@@ -75,11 +76,16 @@ struct OutputAccumulator<false> : RowSums {
     for (int i = 0; i < kDim / 2; ++i) o[i] *= factor[row_of(i)];
   }
 
-  DEVICE void add_uncentred(const Probabilities& p) {
-    if (!p.has_uncentred_keys()) return;
+  // Leaves P as the fast paths do, with no scale of its own, which saves them its registers.
+  DEVICE void add_general(Probabilities& p) {
     if (needs_rescale) rescale(p);
     needs_rescale = false;
     add_uncentred_sum(p);
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      row_sum[r] += tile_weight[r] * p.tile_sum[r], p.tile_sum[r] = 0;
+      tile_weight[r] *= p.p_scale[r], p.p_scale[r] = 1;
+    }
   }
 
   DEVICE void begin_tile(const Probabilities& p) {
@@ -88,7 +94,8 @@ struct OutputAccumulator<false> : RowSums {
     for (int r = 0; r < 2; ++r) {
       weight[r] = tile_weight[r] * p.p_scale[r] * kBoost;
       row_sum[r] += tile_weight[r] * p.tile_sum[r];
-      if (kIntegerPv) offsets[r] += __uint_as_float(p.rounded_sum[r]) * weight[r];
+      if (kIntegerPv) offsets[r] += __uint_as_float(p.rounded_sum(r)) * weight[r];
+      if (kIntegerPv) ptx::pin(offsets[r]);
     }
   }
 
@@ -134,9 +141,7 @@ struct OutputAccumulator<true> : RowSums {
     needs_rescale = __any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1]);
   }
 
-  DEVICE void add_uncentred(const Probabilities& p) {
-    if (p.has_uncentred_keys()) add_uncentred_sum(p);
-  }
+  DEVICE void add_general(const Probabilities& p) { add_uncentred_sum(p); }
 
   DEVICE void begin_tile(const Probabilities&) {
     if (needs_rescale) {

@@ -12,22 +12,18 @@ static_assert(kConsumers <= 3, "the registers are shared out for these");
 static_assert(ATTENTION_THREADS == 128 * (kConsumers + 1), "one warpgroup more for the producer");
 constexpr int kConsumerRegisters = kConsumers == 1 ? 232 : kConsumers == 2 ? 240 : 160;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
-// Where registers allow, the next tile's scores are started right behind P times V.
-constexpr bool kScoresAhead = kConsumers < 3 && kDim <= 128;
 
 // Ping-pong: the warpgroups take turns on the tensor cores, so that one's softmax hides behind
 // another's products. A turn lasts from P times V until the next scores are started. At head_dim 64
 // that is too short to keep the warpgroups apart, and it lasts until they have arrived. A lone
 // warpgroup shares its SM with another block instead.
 struct PingPong {
-  static constexpr bool kLong = kDim == 64 && !kScoresAhead;
+  static constexpr bool kLong = kDim == 64;
+  const int index;  // of the consumer; barrier 0 is the whole block's
 
-  // A consumer's barrier is its warpgroup's index, from 1.
-  static DEVICE u32 own() { return ptx::opaque(threadIdx.x) / 128; }
-  DEVICE void acquire() const { ptx::barrier_sync(own(), kConsumers == 1 ? 128 : 256); }
+  DEVICE void acquire() const { ptx::barrier_sync(1 + index, kConsumers == 1 ? 128 : 256); }
   DEVICE void release() const {
-    const u32 id = own();
-    if (kConsumers > 1) ptx::barrier_arrive(id == kConsumers ? 1 : id + 1, 256);
+    if (kConsumers > 1) ptx::barrier_arrive(index == kConsumers - 1 ? 1 : 2 + index, 256);
   }
 };
 
@@ -60,12 +56,12 @@ struct ValueProducts {
   DEVICE void add_all_but_last(Accumulator& result) {
     UNROLL
     for (int chunk = 0; chunk + 1 < kChunks; ++chunk) {
-      ptx::wgmma_wait<kInFlight - 1 + kScoresAhead>(products[chunk % kInFlight]);
+      ptx::wgmma_wait<kInFlight - 1>(products[chunk % kInFlight]);
       result.accumulate(64 * chunk, products[chunk % kInFlight]);
       if (chunk + kInFlight < kChunks) start(chunk + kInFlight);
     }
   }
-  DEVICE void wait_for_last() { ptx::wgmma_wait<kScoresAhead>(products[kInFlight - 1]); }
+  DEVICE void wait_for_last() { ptx::wgmma_wait<0>(products[kInFlight - 1]); }
   DEVICE void add_last(Accumulator& result) {
     result.accumulate(kDim - 64, products[kInFlight - 1]);
   }
@@ -75,7 +71,7 @@ struct Consumer {
   const Params& p;
   Shared& shared;
   const int index;
-  const PingPong ping_pong = {};
+  const PingPong ping_pong = {index};
   Ring<kStages> ring = {};
 
   // This warp's first row in the block.
@@ -168,7 +164,7 @@ struct Consumer {
           wait_for_scores(scores);
           probabilities = softmax.general(scores, mask, obstacles);
           result.check_max(probabilities);
-          result.add_uncentred(probabilities);
+          result.add_general(probabilities);
         }
       }
       ptx::pin(probabilities.words);
@@ -176,19 +172,19 @@ struct Consumer {
       ping_pong.acquire();
       ring.advance();
       ValueProducts products(probabilities, shared.stages[stage].tile.v);
-      if (kScoresAhead) wait_for_stage(), start_scores(scores);
       result.begin_tile(probabilities);
+      ptx::arithmetic_fence();  // that was to fill the wait for the first product
       products.add_all_but_last(result);
-      if (!kScoresAhead) wait_for_stage();
+      const bool last = shared.info[stage].flags & StageInfo::kLast;  // again, to save a register
+      wait_for_stage();
       products.wait_for_last();
       release_stage(stage);
       products.add_last(result);
 
-      if (flags & StageInfo::kLast) break;
-      if (!kScoresAhead) start_scores(scores);
+      if (last) break;
+      start_scores(scores);
     }
-    if (kScoresAhead) wait_for_scores(scores);  // of the boundary, which nobody reads
-    else ping_pong.release();
+    ping_pong.release();
   }
 };
 

@@ -18,19 +18,20 @@ struct TileMask {
   const Rows& rows;
   const int first_row;  // the fragment's, within the block
   const TilePlace place;
-  u32 visible[2] = {};  // a bit for each score of a row
+  static constexpr int kRows = kPooled ? 1 : 2;  // that can differ
+  u32 visible[kRows] = {};                       // a bit for each score of a row
 
   DEVICE TileMask(const Params& p, const Rows& rows, int first_row, const TilePlace& place)
       : p(p), rows(rows), first_row(first_row), place(place) {
     if (!place.masked()) return;
     UNROLL
-    for (int r = 0; r < 2; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       KeyBits bits;
       UNROLL
       for (u32& word : bits.words) word = ~0u;
       if (kBoolMask && place.reads_mask)
-        bits = p.mask_bits(rows.b, rows.head, u32(rows.first_query) / kCtaQ,
-                           u32(place.first_key) / kCtaK, row(r));
+        bits = rows.mask_bits[u32(place.first_key) / kCtaK * p.mask_rows +
+                              (kPooled ? 0 : min(row(r), p.mask_rows - 1))];
       const int keys = rows.sequence.keys, query = rows.first_query + row(r);
       const int end =
           !place.on_edge ? kCtaK : (p.causal ? min(keys, query + 1) : keys) - place.first_key;
@@ -45,7 +46,7 @@ struct TileMask {
   // Rows beyond the end repeat the last one.
   DEVICE int row(int r) const { return min(first_row + row_in_fragment(r), rows.count() - 1); }
   DEVICE bool is_visible(int i) const {
-    return visible[row_of(i)] & 1u << (column_of(i) % 32 + column_of(i) / 32 * 2);
+    return visible[row_of(i) % kRows] & 1u << (column_of(i) % 32 + column_of(i) / 32 * 2);
   }
 
   // For a tile that adds no bias, `logits` may be raw scores. Masked ones are replaced, never added

@@ -97,10 +97,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const WorkTile own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  // The main loop has no registers for these.
+  // The main loop has no registers for these; for the range, only with one fragment a warp.
   __shared__ WorkTile work;
-  __shared__ TileRange range;
-  if (threadIdx.x == 0) work = own, range = {p, own};
+  __shared__ TileRange kept_range;
+  if (threadIdx.x == 0) work = own;
+  if (threadIdx.x == 0 && kFragments > 1) kept_range = {p, own};
 
   float q_scales[kFragments][2];
   UNROLL
@@ -112,6 +113,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   __syncthreads();
   Queries queries(q, row(0));
 
+  const TileRange own_range(p, own), &range = kFragments > 1 ? kept_range : own_range;
   int tile = range.skip_empty(range.begin), ahead = tile;
   auto fetch = [&](int stage) {
     if (ahead < range.end) {
@@ -161,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
         const TileMask mask(p, work.rows, row(f), place);
         probabilities[f] = softmax[f].general(scores[f], mask, softmax[f].obstacles(place));
         results[f].check_max(probabilities[f]);
-        results[f].add_uncentred(probabilities[f]);
+        results[f].add_general(probabilities[f]);
       }
     }
     UNROLL

@@ -15,10 +15,13 @@ struct Probabilities {
   float tile_max[2], p_scale[2] = {1, 1};
   // This thread's share of the unrounded weights, over exp2(tile_max) / kPLimit.
   float tile_sum[2], uncentred_sum[2] = {};  // of all keys, and of those whose V kept its mean
-  u32 rounded_sum[2] = {};                   // of integer P, to take V's offset out again
 
-  DEVICE bool has_uncentred_keys() const {
-    return __any_sync(kWholeWarp, uncentred_sum[0] + uncentred_sum[1] > 0);
+  // Of this thread's integer P in one row.
+  DEVICE u32 rounded_sum(int r) const {
+    u32 sum = 0;
+    UNROLL
+    for (int i = r; i < kPWords; i += 2) sum = __dp4a(words[i], 0x01010101u, sum);
+    return sum;
   }
 
   // P is zero in the groups after the first kUsed.
@@ -33,7 +36,6 @@ struct Probabilities {
       } else {
         const int first = i / 2 * 8 + i % 2 * 2;
         words[i] = ptx::pack4<kFormat>(p[first], p[first + 1], p[first + 4], p[first + 5]);
-        if (kIntegerPv) rounded_sum[i % 2] = __dp4a(words[i], 0x01010101u, rounded_sum[i % 2]);
       }
     }
   }
@@ -173,7 +175,7 @@ struct Softmax {
   DEVICE Probabilities by_value(Scores& scores) const {
     UNROLL
     for (int i = 0; i < kScores; ++i) {
-      const float v_log2 = PerKey::lifted_log2(scales.v_log2.pair(i), i % 2);
+      const float v_log2 = scales.v_log2.lifted_log2(i);
       const float score = __uint_as_float(scores[i]);
       scores[i] = __float_as_uint(fmaf(score, factor[i / kGroupScores][row_of(i)], v_log2));
     }
@@ -205,10 +207,8 @@ struct Softmax {
     float p[kScores];
     UNROLL
     for (int i = 0; i < kScores; ++i) {
-      // A value that is not finite spoils the rows that see its key.
-      const float k_scale = scales.k[i] + 0 * scales.v_inverse[i];
       // Not fused with taking off the max, which would leave huge logits their rounding error.
-      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * k_scale, q_scale[row_of(i)]);
+      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
       if (kPooled) p[i] += scales.pooled_bias(i);
       if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(p[i]);
       ptx::pin(p[i]);
@@ -217,6 +217,14 @@ struct Softmax {
     mask.apply(p);
     ptx::schedule_fence();
 
+    // A value that is not finite spoils the rows that see its key.
+    float sum[2] = {};
+    if (flags() >> 16 & GroupScales::kByKey) {
+      UNROLL
+      for (int i = 0; i < kScores; ++i)
+        if (p[i] != -infinity()) sum[row_of(i)] += 0 * scales.v_inverse[i];
+    }
+
     Probabilities out;
     float most[2] = {-kFloatMax, -kFloatMax};
     UNROLL
@@ -224,7 +232,7 @@ struct Softmax {
     UNROLL
     for (int r = 0; r < 2; ++r) out.tile_max[r] = across_lanes<Max, 4>(most[r]);
 
-    float sum[2] = {}, uncentred[2] = {}, largest[2] = {0x1p-60f, 0x1p-60f}, fill[2];
+    float uncentred[2] = {}, largest[2] = {0x1p-60f, 0x1p-60f}, fill[2];
     UNROLL
     for (int i = 0; i < kScores; ++i) {
       const int r = row_of(i);

@@ -198,8 +198,10 @@ def statistics(x: Tensor, unmasked: Tensor, centring: float, floor: float) -> tu
     typical = _mean_of(size.log2(), finite & (size > 0))
     kept = finite & (size.log2() <= typical + recipe.OUTLIER_LOG2)
 
-    mean = _mean_of(x, kept)
-    mean = mean.where(mean.abs() >= centring * _mean_of(x.abs(), kept), 0)
+    # Each token counts alike here, or a few large ones would pass for a mean.
+    relative = x / size.clamp(min=recipe.QK_SCALE_FLOOR)
+    off_zero = _mean_of(relative, kept).abs() >= centring * _mean_of(relative.abs(), kept)
+    mean = _mean_of(x, kept).where(off_zero, 0)
     # Halves and absolute values, since differences and squares can overflow.
     deviation = (x / 2 - mean / 2).abs().where(kept, 0)
     spread = torch.maximum(_mean_of(deviation, kept), deviation.amax(2, keepdim=True) / 5)

@@ -17,7 +17,8 @@ from .structs import REGIONS, Params
 from .variants import MERGE_ROWS, Variant
 
 # Groups of keys in a run. Short runs even out a short kernel, and long ones start less often.
-_SHORT_RUN, _LONG_RUN = 2, 16
+# One that first has to look up its tokens in `density`'s order starts more slowly.
+_SHORT_RUN, _ORDERED_RUN, _LONG_RUN = 2, 8, 16
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -103,7 +104,7 @@ def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> Non
         p.early_runs = sms * variant.quantize_blocks // (2 * chosen.early_heads)
         p.late_runs = _ceil_div(groups, _LONG_RUN)
     else:
-        p.early_runs = _ceil_div(groups, _SHORT_RUN)
+        p.early_runs = _ceil_div(groups, _ORDERED_RUN if problem.density else _SHORT_RUN)
 
 
 def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:

@@ -78,12 +78,17 @@ class Variant:
         return recipe.group_keys(self.head_dim, self.config.cta_k)
 
     @property
+    def wide_scales(self) -> bool:
+        """Whether V's scales by key are floats. Wider heads lack the shared memory or registers."""
+        return self.head_dim == 64
+
+    @property
     def element_bytes(self) -> dict[str, int]:
         """The size of each type in the workspace. csrc/params.cuh asserts them all."""
         keys, head_dim = self.config.cta_k, self.head_dim
         return {
             "Tile": keys * head_dim * (3 if self.precision.pv == "fp16" else 2),
-            "TileScales": 16 * (keys // self.group_keys) + 6 * keys,
+            "TileScales": 16 * (keys // self.group_keys) + (10 if self.wide_scales else 6) * keys,
             "Channels": (7 * 4 + 2) * head_dim,
             "Coverage": 1,
             "KeyBits": keys // 8,
@@ -124,7 +129,7 @@ class Variant:
     def quantize_blocks(self) -> int:
         """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread."""
         lean = self.backend == "hopper" and self.aligned and torch.float32 not in self.dtypes[1:]
-        return 768 // self.threads["quantize"] if lean else 1
+        return 768 // self.threads["quantize"] if lean and self.sparsity != "density" else 1
 
     def defines(self) -> dict[str, object]:
         """The macros that csrc/config.cuh reads."""
@@ -140,6 +145,7 @@ class Variant:
             "ATTENTION_BLOCKS": self.attention_blocks,
             "PING_PONG": int(self.config.ping_pong),
             "QUANTIZE_BLOCKS": self.quantize_blocks,
+            "WIDE_SCALES": int(self.wide_scales),
             "Q_IN_REGISTERS": int(self.config.q_in_registers),
             **{f"{x}_TYPE": dtype_name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
             "MASK_TYPE": dtype_name(self.mask_dtype or torch.bool),
