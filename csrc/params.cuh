@@ -91,12 +91,12 @@ struct Params : Arguments {
   DEVICE int& runs_done(int batch_head) const { return at(runs_done_region)[batch_head]; }
 
   DEVICE Coverage* coverage(int b, int head, int block) const {
-    return at(coverage_region) + mask_block(b, head, block) * key_tiles;
+    return at(coverage_region) + mask_block(b, head, block) * u32(key_tiles);
   }
   DEVICE KeyBits& mask_bits(int b, int head, int block, int tile, int row) const {
     const int first = kPooled ? first_tile_with_bits : 0;
-    const i64 index = mask_block(b, head, block) * (key_tiles - first) + (tile - first);
-    return at(mask_bit_region)[index * mask_rows + min(row, mask_rows - 1)];
+    const i64 index = mask_block(b, head, block) * u32(key_tiles - first) + (tile - first);
+    return at(mask_bit_region)[index * u32(mask_rows) + (mask_rows > 1 ? row : 0)];
   }
 
   // A bit for each key that some query attends to.
@@ -113,9 +113,9 @@ struct Params : Arguments {
   }
 
  private:
-  DEVICE i64 mask_block(int b, int head, int block) const {
-    const i64 batch_head = min(b, mask_batches - 1) * mask_heads + min(head, mask_heads - 1);
-    return batch_head * mask_blocks + min(block, mask_blocks - 1);
+  DEVICE u64 mask_block(u32 b, u32 head, u32 block) const {
+    const u32 batch_head = (mask_batches > 1 ? b : 0) * mask_heads + (mask_heads > 1 ? head : 0);
+    return batch_head * mask_blocks + (mask_blocks > 1 ? block : 0);
   }
   static DEVICE int clamp(int x, int limit) { return max(0, min(x, limit)); }
 };

@@ -40,7 +40,7 @@ struct KeyChannels {
 
   DEVICE void fill(Channels& channels, bool for_queries_too) {
     static_assert(kGroupThreads >= kDim, "a thread for each channel");
-    const int c = threadIdx.x;
+    const u32 c = ptx::opaque(threadIdx.x);
     if (c >= kDim) return;
     const int balance_log2 =
         __float2int_rn((channels.k_excess_log2[c] - channels.q_excess_log2[c]) / 2);

@@ -31,7 +31,7 @@ struct TileMask {
       for (u32& word : bits.words) word = ~0u;
       if (kBoolMask && place.reads_mask)
         bits = rows.mask_bits[u32(place.first_key) / kCtaK * p.mask_rows +
-                              (kPooled ? 0 : min(row(r), p.mask_rows - 1))];
+                              (kPooled || p.mask_rows == 1 ? 0 : row(r))];
       const int keys = rows.sequence.keys, query = rows.first_query + row(r);
       const int end =
           !place.on_edge ? kCtaK : (p.causal ? min(keys, query + 1) : keys) - place.first_key;

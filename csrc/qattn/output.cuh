@@ -90,6 +90,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
       values[part % kAhead].restore(x, shares[r]);
       store_octet(out[r], 32 * part, left(r), x);
     }
+    ptx::schedule_fence();
     if (part + kAhead < kParts) values[part % kAhead].load(spreads, channel(part + kAhead));
   }
 }
