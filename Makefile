@@ -4,14 +4,15 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 COMPILE := $(RUN) -m sageattn256 compile --fail-on-spills
+# One process a core, and so one thread a process.
+PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal
 # The NVRTC of torch's builds for CUDA 12.6 and 12.8, each installed in a folder of its own.
 NVRTC_12_6 := $(VENV)/nvrtc-12.6.77/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 NVRTC_12_8 := $(VENV)/nvrtc-12.8.93/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 # What runs without diffusers and Triton, and may differ on Windows.
 WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/test_cures.py \
-	tests/test_capture_file.py tests/test_profile_file.py tests/cli/test_bench_command.py \
-	tests/cli/test_compile_command.py tests/cli/test_doctor_command.py \
-	tests/cli/test_pipeline_loading.py tests/test_replacing_files.py
+	$(wildcard tests/test_*_file*.py) tests/cli/test_pipeline_loading.py \
+	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor)
 
 .PHONY: demo test pytest kernels kernels-sample kernels-cu12 windows lint dist
 
@@ -20,9 +21,8 @@ demo: $(VENV)/.installed
 
 test: kernels-sample pytest
 
-# One process a core, and so one thread a process.
 pytest: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Every kernel at every width. A variant takes about 5 s of a core, unless it is in the cache.
 kernels-sample: $(VENV)/.installed
@@ -33,6 +33,7 @@ kernels-sample: $(VENV)/.installed
 kernels: $(VENV)/.installed
 	$(COMPILE) --default-only --arch all
 	SAGEATTN256_NVRTC_OPTIONS=--Ofast-compile=mid $(COMPILE) --skip-default --arch all
+	$(PYTEST) -m matrix
 
 kernels-cu12: $(VENV)/.installed $(NVRTC_12_8) $(NVRTC_12_6)
 	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --default-only --arch sm_89 --match d128
