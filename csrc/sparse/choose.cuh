@@ -54,7 +54,7 @@ struct PooledLogits : Product<kQueryPools> {
     const float16* const k = head.pooled_centred(first_pool + row(0), depth());
     UNROLL
     for (int r = 0; r < 4; ++r) weight[r] = (&head.pool_weight(first_pool + row(0)))[r];
-    UNROLL_BY(4)
+    UNROLL_BY(2)
     for (int channel = 0; channel < kDim; channel += 32) {
       Halves rows[4];
       UNROLL
@@ -66,7 +66,7 @@ struct PooledLogits : Product<kQueryPools> {
 };
 
 // It computes the logits twice: for each pooled query's log-sum-exp, and then for its softmax.
-extern "C" __global__ void __launch_bounds__(kEstimateThreads, 3)
+extern "C" __global__ void __launch_bounds__(kEstimateThreads, 2)
     estimate(const __grid_constant__ SelectionArguments p) {
   constexpr int kWarps = kEstimateThreads / 32, kColumns = kQueryPools * kEstimateRows;
   __shared__ alignas(16) PooledQueries q;
