@@ -83,7 +83,7 @@ def tiny(name, side=8, text=16, device="cpu", **changes):
 def step(model, inputs):
     with torch.no_grad():
         out = model(**inputs, return_dict=False)[0]
-    return torch.stack(out) if isinstance(out, list) else out  # Z-Image's is a list
+    return torch.cat([x.flatten() for x in out]) if isinstance(out, list) else out
 
 
 class Block(torch.nn.Module):

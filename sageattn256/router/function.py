@@ -34,13 +34,14 @@ def scaled_dot_product_attention(
     if has_torch_function_variadic(query, key, value, attn_mask):
         keywords = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         return _overridden(query, key, value, **keywords, scale=scale, enable_gqa=enable_gqa)
-    if attn_mask is None and not (is_causal or enable_gqa or dropout_p or is_dynamo_compiling()):
+    plain = attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa)
+    if plain and not is_dynamo_compiling():
         # `serve` would find this outline too, but calling it costs the quickest calls 5%.
         try:
             left = (query.shape, key.nbytes, flash_enabled(), cudnn_enabled()) in _router.memo
         except (RuntimeError, TypeError):  # no sizes, or symbolic ones
             left = False
-        if left and scale is None:
+        if left:
             return torch_attention(query, key, value)  # torch takes a while to parse the others
     out = _router.serve(
         "", USUAL, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa

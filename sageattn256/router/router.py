@@ -184,16 +184,16 @@ class Router:
             request = replaced(request, always=True)
         route = decide(call, request, target, self._strict)
         if is_dynamo_compiling():
-            route = traced.timed(route, call, request, target, options)
-        elif route.guessed:
-            try:
+            return traced.settle(route, call, request, target, options)
+        try:
+            if route.guessed:
                 as_4d = partial(sdpa.as_4d, *tensors)
                 timing = measure.find_timing(call, request, target, options, rival, as_4d)
-            except SelfCheckError as error:
-                return self._failed(error)
-            route = decide(call, request, target, self._strict, timing)
-        if is_dynamo_compiling() or request.train:
-            route = probe.checked(route, call, request, target, options)
+                route = decide(call, request, target, self._strict, timing)
+            if request.train and route.reason is None and target.capability is not None:
+                probe.run(*probe.arguments(route, call, request, options))
+        except SelfCheckError as error:
+            return self._failed(error)
         return route
 
     def _outline_decides(self, route: Route, request: Request, dtype: torch.dtype) -> bool:

@@ -7,13 +7,13 @@ import torch
 
 from ..errors import SelfCheckError
 from ..tracing import replaced, trace_time
-from . import measure
+from . import measure, probe
 from .call import Call, Mask, Options, Request, Target
-from .decision import Route, Timing, decide
+from .decision import BROKEN, Route, Timing, decide
 from .run import report_broken
 
 
-def timed(route: Route, call: Call, request: Request, target: Target, options: Options) -> Route:
+def settle(route: Route, call: Call, request: Request, target: Target, options: Options) -> Route:
     """The route that a graph is to keep.
 
     A call of fixed sizes is timed on made-up tensors, and shares its answer with eager calls.
@@ -25,6 +25,9 @@ def timed(route: Route, call: Call, request: Request, target: Target, options: O
         wishes = request.return_lse, request.density, request.train
         if (timing := _timing(fields, wishes, tuple(target), options)) is not None:
             route = decide(call, request, target, False, Timing(*timing))
+    runs_a_kernel = route.reason is None and target.capability is not None
+    if runs_a_kernel and _is_broken(probe.arguments(route, call, request, options)):
+        return Route(BROKEN, refused=True)
     return route
 
 
@@ -51,3 +54,13 @@ def _timing(fields: tuple, wishes: tuple, target: tuple, options: Options) -> An
         report_broken(error)
         return None
     return timing and tuple(timing)
+
+
+@trace_time
+def _is_broken(arguments: tuple) -> bool:
+    try:
+        probe.run(*arguments)
+    except SelfCheckError as error:
+        report_broken(error)
+        return True
+    return False

@@ -86,7 +86,7 @@ class _Site(scope.Forward):
     def module_state(self) -> dict[str, Any]:
         """A copy of a patched model is not patched: nobody could undo it."""
         module = self.module()
-        return self._strip(dict(type(module).__getstate__(module)))
+        return self._strip(dict(module.__class__.__getstate__(module)))
 
     def _strip(self, attributes: dict[str, Any]) -> dict[str, Any]:
         for name in (_SITE, *_COPIERS):

@@ -166,6 +166,8 @@ def test_a_broken_backward_kernel_is_found_before_the_forward_pass(fake_gpu, mon
         run = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
         assert torch.equal(gradient(run), gradient(Block()))
     assert (patch.stats.quantized, patch.stats.exact) == (0, {BROKEN: 1})
+    with patch_diffusers(model, strict=True, train=True), pytest.raises(SelfCheckError):
+        gradient(model)
 
 
 @pytest.mark.parametrize("name", ["AuraFlow", "Ideogram 4"])
