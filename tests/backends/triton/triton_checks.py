@@ -96,6 +96,7 @@ def test_tensors_and_masks_that_start_at_odd_addresses():
 def test_the_statistics_are_the_references():
     q, k, v = (x * torch.randn(40).exp() + 1 for x in normal(50, 300, 40, heads=3))
     k[:, :, ::9] *= 100
+    v *= torch.randn(300, 1).exp()
     mask = torch.rand(300) > 0.3
     problem = arguments.describe(q, k, v, mask, "HND", False, None, None, True)
     plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision(), True))
