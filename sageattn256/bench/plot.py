@@ -79,12 +79,12 @@ def _error_against_speed(panel: SubFigure, rows: list[Row]) -> None:
                 method, _, density = name.partition(" at ")
                 point = result["ratio"], 100 * result["error"]
                 methods[method].append(point)
-                axes.annotate(density, point, (4, -9), textcoords="offset points", fontsize=7)
+                axes.annotate(density or "dense", point, (4, -9), textcoords="offset points")
         for method, points in methods.items():
-            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=method)
-        axes.set(title=row["case"], xlabel="speed-up over torch", ylabel="error, %", yscale="log")
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.grid(which="both", alpha=0.2)
+            axes.plot(*zip(*sorted(points), strict=True), marker="o", markersize=4, label=method)
+        axes.set(title=row["case"], xlabel="speed-up over torch", ylabel="error, %")
+        axes.margins(0.08)
+        axes.grid(alpha=0.2)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title="by density")
 
 

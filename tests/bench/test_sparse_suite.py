@@ -51,7 +51,9 @@ def test_a_replay_gives_each_density_of_each_method_and_a_plot(kitchen_calls, tm
     assert "no regrouping" in results.report("sparse")
     assert not results.failed_cells()
     plot.draw(results, tmp_path / "sparse.svg")
-    assert "comfy-kitchen Sol-Attn" in (tmp_path / "sparse.svg").read_text(encoding="utf-8")
+    picture = (tmp_path / "sparse.svg").read_text(encoding="utf-8")
+    assert "comfy-kitchen Sol-Attn" in picture
+    assert "mathdefault" not in picture  # a formula's source, where a tick's number should be
 
 
 def test_random_blocks_are_judged_by_their_mask_and_timed_against_the_dense_call():
