@@ -12,6 +12,8 @@ static_assert(kConsumers <= 3, "the registers are shared out for these");
 static_assert(ATTENTION_THREADS == 128 * (kConsumers + 1), "one warpgroup more for the producer");
 constexpr int kConsumerRegisters = kConsumers == 1 ? 232 : kConsumers == 2 ? 240 : 160;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+// With registers to spare, the next scores are started before the last product is added to O.
+constexpr bool kScoresFirst = kConsumers < 3 && kDim <= 128;
 
 // Ping-pong: the warpgroups take turns on the tensor cores, so that one's softmax hides behind
 // another's products. A turn lasts from P times V until the next scores are started. At head_dim 64
@@ -66,6 +68,11 @@ struct ValueProducts {
     result.accumulate(kDim - 64, products[kInFlight - 1]);
   }
 };
+
+DEVICE void pin(Accumulator& result) {
+  UNROLL
+  for (auto& x : result.o) ptx::pin(x);
+}
 
 struct Consumer {
   const Params& p;
@@ -125,6 +132,11 @@ struct Consumer {
   }
 
   static DEVICE void wait_for_scores(Scores& scores) { ptx::wgmma_wait<0>(scores); }
+  // Those of a boundary, which holds no keys.
+  DEVICE void discard_scores(Scores& scores) const {
+    wait_for_scores(scores);
+    if (PingPong::kLong) ping_pong.release();
+  }
 
   // The main loop, over one work tile's keys. It ends on the next boundary, which has arrived.
   DEVICE void attend(const Rows& rows, const float (&q_scale)[2], bool has_keys,
@@ -133,13 +145,8 @@ struct Consumer {
     ping_pong.acquire();   // which also waits for the other warps' rows of Q
     start_scores(scores);  // also with no keys, so that clearing O always hides behind it
     result = {};
-    UNROLL
-    for (auto& x : result.o) ptx::pin(x);
-    if (!has_keys) {
-      wait_for_scores(scores);
-      if (PingPong::kLong) ping_pong.release();
-      return;
-    }
+    pin(result);
+    if (!has_keys) return discard_scores(scores);
 
     for (;;) {
       const u32 stage = ring.stage, flags = shared.info[stage].flags;
@@ -179,12 +186,15 @@ struct Consumer {
       wait_for_stage();
       products.wait_for_last();
       release_stage(stage);
+      if (kScoresFirst) start_scores(scores);
       products.add_last(result);
+      if (kScoresFirst) pin(result), ptx::arithmetic_fence();
 
       if (last) break;
-      start_scores(scores);
+      if (!kScoresFirst) start_scores(scores);
     }
-    ping_pong.release();
+    if (kScoresFirst) discard_scores(scores);
+    else ping_pong.release();
   }
 };
 
