@@ -43,9 +43,8 @@ def tune_comfyui(
         denoiser = Denoiser(tuned.class_name, tuned.config, calls)
         on_tuned(conclude(measurer, {DENOISER: denoiser}, max_error, always))
 
-    return attach(
-        model, _Tuner(partial(Measurer, backend, False, sparse), samples, done, on_obstacle)
-    )
+    new_measurer = partial(Measurer, backend, capture=False, sparse=sparse)
+    return attach(model, _Tuner(new_measurer, samples, done, on_obstacle))
 
 
 class _Tuner:

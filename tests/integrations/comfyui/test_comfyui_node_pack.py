@@ -56,6 +56,17 @@ def test_tuning_fails_before_sampling_where_it_could_not_save(load, tmp_path):
         tuning.patch(Mock(), "tuned", 3.0, False, node_id="1")
 
 
+@pytest.mark.parametrize(
+    ("extra_data", "workflow"),
+    [({"extra_pnginfo": {"workflow": {"id": "a1"}}}, "a1"), ({"extra_pnginfo": None}, None)],
+)
+def test_a_report_names_the_workflow_that_is_running(load, extra_data, workflow):
+    server = sys.modules["server"].PromptServer.instance
+    server.prompt_queue.get_current_queue_volatile.return_value = [(0, "job", {}, extra_data)], []
+    load(PACK).host.Panel("12:3").show("text")
+    assert server.send_sync.call_args[0][1] == dict(workflow=workflow, node="12:3", text="text")
+
+
 @pytest.mark.parametrize("name", ["auraflow.json", "auraflow.jpg"])
 def test_a_clone_has_the_packs_template_where_comfyui_looks(name):
     assert (ROOT / "examples" / name).read_bytes() == (
