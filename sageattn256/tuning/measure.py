@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .. import backends, sdpa
@@ -63,8 +62,13 @@ class Measurer:
             layer.add(layer.backend, {}, self._times_at(call, step), calls=1)
 
     @torch.no_grad()
-    def measure(self, name: str, call: Sdpa, step: Step, text: slice | None = None) -> None:
-        """`text` are the tokens that stay dense in a sparse call."""
+    def measure(
+        self, name: str, call: Sdpa, step: Step, text: slice | None, exact: Callable[[], object]
+    ) -> None:
+        """`text` are the tokens that stay dense in a sparse call.
+
+        `exact` runs the call as the host would in an exact layer, and is only timed.
+        """
         layer, device = self.layers[name], call.query.device
         self.devices.add(device)
         backend, default = backends.select(device, self._backend)
@@ -96,18 +100,16 @@ class Measurer:
 
         expected = _exact(_as_capture(call))
         errors = {choice: _error(out, expected) for choice, out in outputs.items()}
-        self._time(call, runs)
+        self._time(call, {str(choice): run for choice, run in runs.items()} | {EXACT: exact})
         layer.add(backend, errors, self._times_at(call, step), calls=1)
         if errors[default] > self._worst_error:
             self._worst_error, self.worst = errors[default], None  # never two in memory
             self.worst = _as_capture(call, name).copy("cpu")
 
-    def _time(self, call: Sdpa, runs: Mapping[Choice, Callable[[], Tensor]]) -> None:
+    def _time(self, call: Sdpa, runs: Mapping[str, Callable[[], object]]) -> None:
         """Layers of one kind share a timing, so that noise cannot give them different winners."""
-        calls: dict[str, Callable[[], object]] = {str(choice): run for choice, run in runs.items()}
-        if calls.keys() - self._times[call.kind].keys():
-            calls[EXACT] = functools.partial(F.scaled_dot_product_attention, **call._asdict())
-            self._times[call.kind] = interleaved(calls, call.query.device)
+        if runs.keys() - self._times[call.kind].keys():
+            self._times[call.kind] = interleaved(runs, call.query.device)
 
     def _times_at(self, call: Sdpa, step: Step) -> dict[str, float]:
         """A sparse choice takes its precision's time wherever it runs dense."""

@@ -4,9 +4,11 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from tqdm.auto import tqdm
 
 from ..integrations.diffusers.hooks import denoisers, intercept
@@ -92,7 +94,8 @@ def _measure(
         site = name, call.kind
         step = seen[site], counts[site]  # in proportion, however many calls a step makes
         if seen[site] in due.get(site, ()):
-            measurer.measure(name, call, step, texts.get(name.partition(".")[0]))
+            exact = partial(F.scaled_dot_product_attention, **call._asdict())
+            measurer.measure(name, call, step, texts.get(name.partition(".")[0]), exact)
             on_measured()
         else:
             measurer.count(name, call, step)

@@ -82,7 +82,7 @@ class _Tuner:
             self._measurer.count(forward.layer, sdpa, step)
         else:
             self._measured.add(sample)
-            self._measurer.measure(forward.layer, sdpa, step, forward.text)
+            self._measurer.measure(forward.layer, sdpa, step, forward.text, call.exact)
 
     def miss(self, layer: str, reason: str) -> None:
         pass

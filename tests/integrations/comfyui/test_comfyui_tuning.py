@@ -48,6 +48,18 @@ def test_sampling_is_exact_and_trouble_at_any_stage_is_found(bad_step):
     assert results[0].layers == {FIRST: Precision(), SECOND: None}
 
 
+def test_the_precisions_are_timed_against_comfyuis_way_to_torch(monkeypatch):
+    timed = []
+
+    def interleaved(calls, device):
+        timed.append(calls["exact"]())
+        return dict.fromkeys(calls, 1.0)
+
+    monkeypatch.setattr(measure, "interleaved", interleaved)
+    tuner()[0].sample(calls(normal()))
+    assert len(timed) == 1 and timed[0] is TORCH
+
+
 def test_a_layer_that_a_cache_skips_at_the_chosen_steps_is_measured():
     model, results = tuner(samples=3)
     short, full = calls(normal()), calls(normal(), normal())
