@@ -63,13 +63,13 @@ def in_use(name="mma", mask=None, precision=Precision()):  # noqa: B008
 
 
 def test_the_fastest_is_kept_for_the_calls_that_were_timed(command, card):
-    card.ms = {SECOND: 0.9, THIRD: 0.8}
+    card.ms, masked = {SECOND: 0.9, THIRD: 0.8}, in_use(mask=coin(333))
     status, out, err = command(CALIBRATE)
     (kept,) = (line for line in out.splitlines() if line.startswith("|") and "kept" in line)
     assert status == 0 and "RTX 4090" in out and "head_dim 64" in err
     assert f"| {THIRD} " in kept and "1.25x" in kept
     assert in_use() == THIRD
-    assert in_use("mma:sm_89") == in_use(mask=coin(333)) == OWN
+    assert in_use("mma:sm_89") == OWN and in_use(mask=coin(333)) == masked != THIRD
     assert in_use(precision=Precision(pv="fp16")) != THIRD
 
 

@@ -21,8 +21,9 @@ import sageattn256
 RELEASED = Path(__file__).with_name("released")
 INTERFACE = json.loads((RELEASED / "interface.json").read_bytes())
 EXAMPLE_NODE = Path(__file__).parents[2] / "examples/comfyui_node/__init__.py"
-# The widgets of the node in its example workflow. A saved workflow holds them by position.
-SAVED_WIDGETS = ["auto", "auto", "none", 0, 0, False, ""]
+SAVED_NODES = json.loads((RELEASED / "workflow.json").read_bytes())["nodes"]
+# A saved workflow holds a node's widgets by position.
+(SAVED_WIDGETS,) = (n["widgets_values"] for n in SAVED_NODES if n["type"] == "SageAttn256")
 
 
 def load(path):
@@ -98,6 +99,7 @@ def comfyui(tmp_path, monkeypatch):
     """Stands in for the modules of ComfyUI that a node imports. Returns its server."""
     folders, server = mock.MagicMock(models_dir=str(tmp_path)), mock.MagicMock()
     folders.get_filename_list.return_value = ["profile.json"]
+    server.PromptServer.instance.prompt_queue.get_current_queue_volatile.return_value = [], []
     monkeypatch.setitem(sys.modules, "folder_paths", folders)
     monkeypatch.setitem(sys.modules, "server", server)
     before = set(sys.modules)
