@@ -48,7 +48,7 @@ def measure(settings: Settings) -> Iterator[Row]:
         yield compare(case, contenders, runs=_RUNS, sample=_SAMPLE)
     if not settings.replay:
         for case in settings.cases([BLOCKS]):
-            yield from (_with_random_blocks(case, side, dense) for side in BLOCK_SIDES)
+            yield from (_with_random_blocks(case, side, settings.backend) for side in BLOCK_SIDES)
 
 
 def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
@@ -60,20 +60,19 @@ def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
     return lambda: call().transpose(1, 2)
 
 
-def _with_random_blocks(case: Capture, side: int, dense: Contender) -> Row:
+def _with_random_blocks(case: Capture, side: int, backend: str | None) -> Row:
     queries, keys = case.q.shape[2], case.k.shape[2]
     size = math.ceil(queries / side), math.ceil(keys / side)
     draws = torch.rand(size, generator=torch.Generator().manual_seed(0))
     blocks = (draws < BLOCK_SHARE).to(case.q.device)
     expanded = blocks.repeat_interleave(side, 0).repeat_interleave(side, 1)[:queries, :keys]
 
-    def by_blocks(masked: Capture) -> Attend:
-        call = dense(replace(masked, attn_mask=None))
-        return partial(call, block_mask=blocks[None, None], block_size=side)
-
+    dense = ours(backend=backend)
+    sparse = ours(backend=backend, block_mask=blocks, block_size=side)
     name = f"{case.layer}, {BLOCK_SHARE:.0%} of the {side} x {side} blocks"
     masked = replace(case, attn_mask=expanded[None, None], layer=name)
-    contenders = {BY_BLOCKS: by_blocks, EXPANDED: dense}
+    # Both are judged by the expanded mask, which the first never sees.
+    contenders: dict[str, Contender] = {BY_BLOCKS: lambda _: sparse(case), EXPANDED: dense}
     return compare(masked, contenders, unmasked={OURS: dense}, runs=_RUNS)
 
 
