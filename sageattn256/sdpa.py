@@ -50,7 +50,7 @@ def only_torch_can(
 ) -> str | None:
     """The feature of this call that quantized attention lacks, if there is one.
 
-    With `train`, the gradients of Q, K and V are no such feature.
+    With `train`, the gradients of Q, K and V are no such feature. The tensors must have shapes.
     """
     if dropout_p != 0:
         return "dropout"
@@ -62,7 +62,7 @@ def only_torch_can(
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"
     for x in (query, key, value) if mask is None else (query, key, value, mask):
-        if type(x) not in _PLAIN or x.is_nested:
+        if type(x) not in _PLAIN:
             return "nested tensor or tensor subclass"
     if torch._C._are_functorch_transforms_active():
         return "inside a torch.func transform"

@@ -34,14 +34,22 @@ def scaled_dot_product_attention(
     if has_torch_function_variadic(query, key, value, attn_mask):
         keywords = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
         return _overridden(query, key, value, **keywords, scale=scale, enable_gqa=enable_gqa)
-    plain = attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa)
-    if plain and not is_dynamo_compiling():
-        # `serve` would find this outline too, but calling it costs the quickest calls 5%.
-        try:
-            left = (query.shape, key.nbytes, flash_enabled(), cudnn_enabled()) in _router.memo
-        except (RuntimeError, TypeError):  # no sizes, or symbolic ones
-            left = False
-        if left:
+    if (
+        attn_mask is None
+        and scale is None
+        and not (dropout_p or is_causal or enable_gqa or is_dynamo_compiling())
+    ):
+        try:  # as `serve` begins. Calling it would cost the quickest calls 5%.
+            outline = query.shape, key.nbytes, flash_enabled(), cudnn_enabled()
+            left = outline in _router.memo
+        except (RuntimeError, TypeError):
+            pass  # it has no sizes, which `serve` will report
+        else:
+            if not left:
+                tensors = query, key, value, None
+                out = _router.serve_by_details(outline, "", USUAL, TORCH, tensors)
+                if out is not None:
+                    return out
             return torch_attention(query, key, value)  # torch takes a while to parse the others
     out = _router.serve(
         "", USUAL, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa

@@ -65,7 +65,8 @@ class Router:
     @stats.setter
     def stats(self, stats: Stats) -> None:
         if stats is not self._stats:
-            self._stats, self.memo = stats, {}  # its entries count into the old one
+            self._stats = stats
+            self.memo.clear()  # its entries count into the old one
 
     def refuse_precision_options(self) -> None:
         """For a caller with a profile, beside which those options would be ignored."""
@@ -109,12 +110,13 @@ class Router:
         enable_gqa: bool = False,
     ) -> Any:
         """What `sageattn` returns for this call, or None when the caller must run its own."""
+        tensors = query, key, value, attn_mask
         if is_dynamo_compiling():
-            tensors = query, key, value, attn_mask
             return self._trace(layer, request, tensors, dropout_p, is_causal, scale, enable_gqa)
 
         # Most calls that are left are small and bound by the host. Leaving a call is never wrong,
-        # so they are found by their outline: the least that tells their speed.
+        # so they are found by their outline: the least that tells their speed. The public function
+        # and the diffusers patch look a plain call's up themselves, to save the call to this one.
         try:
             outline: tuple = query.shape, key.nbytes, flash_enabled(), cudnn_enabled()
             plain = attn_mask is None and not (is_causal or enable_gqa)
@@ -127,10 +129,26 @@ class Router:
         if entry is not None:
             next(entry.tallies[layer])
             return None
+        return self.serve_by_details(
+            outline, layer, request, rival, tensors, dropout_p, is_causal, scale, enable_gqa
+        )
 
+    def serve_by_details(
+        self,
+        outline: tuple,
+        layer: str,
+        request: Request,
+        rival: Rival,
+        tensors: sdpa.Tensors,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """The rest of `serve`, for an eager call whose outline is not in the memo."""
         # Quantizing must be right, so the rest of what `describe` reads is part of its key. Mixed
         # devices are not: they are an error both here and in torch.
-        tensors = query, key, value, attn_mask
+        query, key, value, attn_mask = tensors
         train = request.train and sdpa.may_get_gradients()
         obstacle = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, train)
         details = obstacle or (

@@ -19,7 +19,7 @@ class Layer(Attend):
 
     def __init__(self, name: str, router: Router, usual: Request) -> None:
         super().__init__(name, router.serve, usual)
-        self.usual = usual
+        self.usual, self.memo = usual, router.memo
         self._stats = router.stats
 
     def enter_step(self, why_exact: str | None, dense: bool, text: tuple[Any, Any]) -> None:

@@ -6,13 +6,13 @@ A TorchFunctionMode would tax every other operator, and torch.compile cannot tra
 
 A UNet is bound by the host, and between two of its layers the CPU's caches go cold, so each Python
 frame here costs a microsecond or two. A call that is left to torch passes through only
-`Forward.call`, the stand-in and `Router.serve`.
+`Forward.call` and the stand-in, once the router's memo has it.
 """
 
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch.nn.functional as F
@@ -21,8 +21,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from ... import slot
-from ...router import TORCH, Request, Rival, scaled_dot_product_attention
-from ...sdpa import torch_attention
+from ...router import TORCH, USUAL, Request, Rival, scaled_dot_product_attention
+from ...sdpa import cudnn_enabled, flash_enabled, torch_attention
 from ...stats import layer_family
 
 
@@ -35,6 +35,7 @@ class Attend:
         self.family = layer_family(name)
         self.serve = serve
         self.request = request
+        self.memo: Mapping[Hashable, Any] = {}  # that of the router behind `serve`, if there is one
         # Of a denoiser: is given the arguments of each forward pass, before it runs.
         self.begin: Callable[[Any, Any], None] | None = None
         # Of a layer that should make a call: set on entering it, and cleared by the call.
@@ -99,9 +100,10 @@ class Forward:
         self.attend: Attend | None = None
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
-        attend, forward = self.attend, self.custom
+        attend = self.attend
         if attend is not None and attend.begin is not None:
             attend.begin(args, kwargs)
+        forward = self.custom
         if forward is None:
             if (module := self.module()) is None:
                 raise ReferenceError("a patched module's forward was kept, but the module was not")
@@ -187,7 +189,8 @@ def _close() -> None:
 
 @functools.lru_cache(8)
 def _stand_in(displaced: slot.Attention) -> slot.Attention:
-    return _new_stand_in(displaced, Rival.like_torch(_exact(displaced)))
+    exact = _exact(displaced)
+    return _new_stand_in(displaced, TORCH if exact is torch_attention else Rival.like_torch(exact))
 
 
 def _exact(displaced: slot.Attention) -> slot.Attention:
@@ -225,20 +228,24 @@ def _new_stand_in(displaced: slot.Attention, rival: Rival) -> slot.Attention:
             state.attend = outer
 
     def stand_in(*args: Any, **kwargs: Any) -> Tensor:
-        """Passing a UNet's keywords on, and torch's parsing them, would double the patch's cost."""
+        """Sends a UNet's call that is known to be left straight to torch, without its keywords."""
         if (
-            is_dynamo_compiling()
-            or not (kwargs.get("attn_mask") is None and kwargs == _NOTHING_SET and len(args) == 3)
-            or has_torch_function(args)
-            or (attend := (state := _thread.state).attend) is None
+            not is_dynamo_compiling()
+            and (attend := _thread.state.attend) is not None
+            and attend.request is USUAL
+            and kwargs.get("attn_mask") is None
+            and kwargs == _NOTHING_SET
+            and not has_torch_function(args)
         ):
-            return in_general(*args, **kwargs)
-        query, key, value = args
-        try:
-            state.attend, attend.awaited = DECLINE, None
-            out = attend.serve(attend.name, attend.request, TORCH, query, key, value)
-        finally:
-            state.attend = attend
-        return torch_attention(query, key, value) if out is None else out
+            try:  # as `Router.serve` begins
+                query, key, value = args
+                entry = attend.memo.get((query.shape, key.nbytes, flash_enabled(), cudnn_enabled()))
+            except (RuntimeError, TypeError, ValueError):
+                entry = None
+            if entry is not None:
+                attend.awaited = None
+                next(entry.tallies[attend.name])
+                return torch_attention(query, key, value)
+        return in_general(*args, **kwargs)
 
     return stand_in if exact is torch_attention else in_general

@@ -263,6 +263,19 @@ class TestRepeatedCalls:
         counts = {row.layer: row.calls for row in patch.stats.rows()}
         assert (counts, asked.call_count) == ({"model.0": 2, "model.1": 5, "model": 5}, 1)
 
+    def test_a_unets_call_is_found_in_the_memo_without_asking_the_router(self, fake_gpu):
+        model, x = self.Attention(), X.half()
+
+        def spy(name):
+            real = getattr(router.Router, name)
+            return mock.patch.object(router.Router, name, autospec=True, side_effect=real)
+
+        with spy("serve") as served, spy("_decide") as decided, patch_diffusers(model) as patch:
+            for attend in 3 * (model, scaled_dot_product_attention):
+                attend(x, x, x, attn_mask=None, dropout_p=0.0, is_causal=False)
+        assert (served.call_count, decided.call_count) == (1, 2)
+        assert patch.stats.exact == {router.SLOWER: 3}
+
     def test_none_is_lost_between_threads(self):
         model = self.Attention()
         with patch_diffusers(model) as patch, ThreadPoolExecutor(4) as pool:
