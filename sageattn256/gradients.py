@@ -2,7 +2,7 @@
 
 from collections import namedtuple
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from .sparse_arguments import Sparse
 
 _SCHEMA = operator.attention._schema.arguments
 # The forward operator's arguments. The dispatcher leaves out trailing ones that have their default.
-Call: Any = namedtuple(  # type: ignore[misc]
+Call: Any = cast(Any, namedtuple)(
     "Call",
     [x.name for x in _SCHEMA],
     defaults=[x.default_value for x in _SCHEMA if x.has_default_value()],
@@ -109,8 +109,8 @@ def _run(
         ]
         sequences = (len(call.query_starts) - 1, call.max_queries, call.max_keys)
     d_lse = None if d_lse is None else d_lse.contiguous()
-    tensors = Tensors(q, k, v, out, lse.contiguous(), mask, *starts, call.block_mask)
-    gradients = Tensors(dq, dk, dv, d_out, d_lse, mask, *starts, call.block_mask)
+    tensors = Tensors._make((q, k, v, out, lse.contiguous(), mask, *starts, call.block_mask))
+    gradients = tensors._replace(q=dq, k=dk, v=dv, out=d_out, lse=d_lse)
 
     signature = tuple(map(_form, (d_out, *call)))
     prepared = _prepared.get(signature)

@@ -16,21 +16,21 @@ class Group(NamedTuple):
     kv_heads: slice
     heads: slice
 
-    def index(self, operand: str) -> tuple[slice, slice]:
+    def part_of(self, operand: str) -> tuple[slice, slice]:
         return self.entries, self.kv_heads if operand in ("k", "v") else self.heads
 
     def of_problem(self, problem: Problem) -> Problem:
         parts = {}
         for name in OPERANDS:
             if operand := getattr(problem, name):
-                axes = zip(operand.shape, self.index(name), strict=False)
+                axes = zip(operand.shape, self.part_of(name), strict=False)
                 sizes = [len(range(size)[part]) for size, part in axes]
                 parts[name] = replace(operand, shape=(*sizes, *operand.shape[2:]))
         return replace(problem, batch=len(range(problem.batch)[self.entries]), **parts)
 
     def of_tensors(self, hnd: Tensors) -> Tensors:
         named = ((name, getattr(hnd, name)) for name in (*OPERANDS, "lse"))
-        return hnd._replace(**{name: x[self.index(name)] for name, x in named if x is not None})
+        return hnd._replace(**{name: x[self.part_of(name)] for name, x in named if x is not None})
 
 
 def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[Group]:
@@ -54,7 +54,8 @@ def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[
         step = largest(problem.batch, lambda n: group(slice(n), 0, problem.kv_heads)) or 1
         entries = [slice(first, first + step) for first in range(0, problem.batch, step)]
     count = largest(problem.kv_heads, lambda n: group(entries[0], 0, n)) or 1
-    return [group(*start, count) for start in product(entries, range(0, problem.kv_heads, count))]
+    firsts = range(0, problem.kv_heads, count)
+    return [group(part, first, count) for part, first in product(entries, firsts)]
 
 
 def bounded(

@@ -31,7 +31,7 @@ def test_groups_are_few_even_and_cover_each_head_once(fit, sizes):
     assert [part.batch * part.kv_heads for part in parts] == sizes
     covered = torch.zeros(3, 10)
     for group in groups:
-        covered[group.index("q")] += 1
+        covered[group.part_of("q")] += 1
     assert (covered == 1).all()
 
 
