@@ -46,13 +46,15 @@ def differentiate(
     def by_kv_head(y: Tensor) -> Tensor:
         return y.unflatten(1, (kv_heads, -1))
 
-    q, out, d_out, lse = (by_kv_head(y.float()) for y in (x.q, x.out, d_out, x.lse[..., None]))
+    # Contiguous, so that the order of the sums does not depend on strides.
+    q, k, v, out, d_out = (y.float().contiguous() for y in (x.q, x.k, x.v, x.out, d_out))
+    q, out, d_out, lse = map(by_kv_head, (q, out, d_out, x.lse[..., None]))
     d_lse = torch.zeros_like(lse) if d_lse is None else by_kv_head(d_lse[..., None])
-    unmasked = unmasked_keys(q, x.k, masks)
+    unmasked = unmasked_keys(q, k, masks)
 
     # Q and K get the forward pass's bits, so that P agrees with the LSE. dO and V follow suit.
-    qk = quantize_pair(q, x.k.float(), unmasked, "int8")
-    ov = quantize_pair(d_out, x.v.float(), unmasked, "int8")
+    qk = quantize_pair(q, k, unmasked, "int8")
+    ov = quantize_pair(d_out, v, unmasked, "int8")
     lse = lse - scale * (q * qk.k_mean[:, :, None]).sum(-1, keepdim=True)
     # From the rounded dO, whose error then cancels in dP - delta. So does V's mean.
     rounded = restore(ov.q8 * ov.q_scale, 1 / ov.balance[:, :, None], head_dim)
@@ -73,7 +75,7 @@ def differentiate(
 
     every = slice(0, None)
     dq, row_sum = torch.zeros_like(qk.q8), torch.zeros_like(delta)
-    for keys in _tiles(x.k.shape[2]):
+    for keys in _tiles(k.shape[2]):
         ds = d_logits(weights(every, keys), every, keys)
         row_sum += ds.sum(-1, keepdim=True)
         dq += multiply(ds * qk.k_scale[:, :, None, None, keys], qk.k8[:, :, None, keys], 127)
