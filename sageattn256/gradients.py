@@ -62,8 +62,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
         raise _refusal("attn_mask requires a gradient")
     if call.density is not None:
         raise _refusal(f"an input requires a gradient through density={call.density}")
-    device = call.q.device
-    backends.check_backward(*backends.select(device, *_options(call)), device, call.q.shape[-1])
+    backends.check_backward(*backends.select(call.q.device, *_options(call)))
     tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
     ctx.save_for_backward(*output, *tensors.values())
     ctx.names, ctx.call = list(tensors), call._replace(**dict.fromkeys(tensors))
@@ -144,7 +143,7 @@ def _prepare(
     sparse = Sparse(call.block_mask, call.block_q, call.block_k)
     problem = arguments.describe(q, k, v, call.mask, *how, sparse)
     name, precision = backends.select(q.device, *_options(call))
-    backends.check_backward(name, precision, q.device, q.shape[-1])
+    backends.check_backward(name, precision)
     if problem is None:
         return None, False
     gradient_problem = arguments.describe_gradients(problem, gradients, call.layout)

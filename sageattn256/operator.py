@@ -46,7 +46,7 @@ def run(
         key_starts = _checked_starts("k", key_starts, k, max_keys)
         if return_lse:  # which packed sequences have for the backward pass alone
             chosen = backends.select(q.device, backend, qk_dtype, pv_dtype, pv_accum_dtype)
-            backends.check_backward(*chosen, q.device, q.shape[-1])
+            backends.check_backward(*chosen)
     aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
     shape, dtype, device = q.shape, q.dtype, q.device
     how = (layout, causal, sm_scale, sequences, aligned)

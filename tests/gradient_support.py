@@ -6,7 +6,7 @@ from support import on_backends
 from sageattn256 import sageattn
 from sageattn256.accuracy import exact_attention, relative_error
 
-every_backward = on_backends("reference")
+every_backward = on_backends("reference", "hopper", "mma")
 
 # The largest relative errors of dQ, dK and dV.
 ORDINARY = (0.03, 0.03, 0.02)

@@ -79,6 +79,7 @@ DEVICE void wgmma_registers(u32 (&d)[N], const u32* a, u64 b) {
   static_assert(N == 16 || N == 32, "64 columns");
   constexpr bool fp8 = kFormat == Format::fp8;
   if constexpr (kFormat == Format::uint8) WGMMA("m64n64k32.s32.u8.u8", 32, WIDE, INPUTS);
+  else if constexpr (kFormat == Format::int8) WGMMA("m64n64k32.s32.s8.s8", 32, WIDE, INPUTS);
   else if constexpr (fp8 && N == 32) WGMMA("m64n64k32.f32.e4m3.e4m3", 32, WIDE ", 1, 1", INPUTS);
   else if constexpr (fp8) WGMMA("m64n64k32.f16.e4m3.e4m3", 16, HALF ", 1, 1", INPUTS);
   else if constexpr (N == 32) WGMMA("m64n64k16.f32.f16.f16", 32, WIDE ", 1, 1, 0", INPUTS);

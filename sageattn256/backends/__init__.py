@@ -159,10 +159,10 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     return cuda.prepare(name, problem, precision)
 
 
-def check_backward(name: str, precision: Precision, device: torch.device, head_dim: int) -> None:
+def check_backward(name: str, precision: Precision) -> None:
     """Raise UnsupportedError unless what `select` chose can give gradients."""
     cure = "call it under torch.no_grad(), or use sageattn256.scaled_dot_product_attention"
-    if name != "reference":
+    if name == "triton":
         message = f"backend {name!r} gives no gradients; {cure}"
         raise UnsupportedError(message, "gradients required")
     if precision.qk != "int8":
@@ -174,6 +174,10 @@ def prepare_backward(
     name: str, problem: Problem, gradient_problem: Problem, precision: Precision
 ) -> BackwardLaunch:
     """`prepare` for the backward pass of a call that `check_backward` has passed."""
-    from . import reference_backward
+    if name == "reference":
+        from . import reference_backward
 
-    return reference_backward.prepare(problem, gradient_problem)
+        return reference_backward.prepare(problem, gradient_problem)
+    from .cuda import backward
+
+    return backward.prepare(name, problem, gradient_problem, precision)

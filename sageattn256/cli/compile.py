@@ -12,6 +12,7 @@ import torch
 from tqdm import tqdm
 
 from ..architectures import ARCHITECTURES, TARGETS
+from ..backends.cuda.backward_variants import backward_variants
 from ..backends.cuda.selection import selection_variants
 from ..backends.cuda.variants import variants
 from ..runtime import cache, nvrtc
@@ -101,7 +102,7 @@ def run(args: argparse.Namespace) -> int:
 
 def of_target(target: str) -> list[Buildable]:
     attention = variants(target)
-    return [*attention, *selection_variants(attention)]
+    return [*attention, *selection_variants(attention), *backward_variants(target)]
 
 
 def _targets(asked: list[str] | None) -> list[str]:

@@ -96,8 +96,7 @@ class Target(NamedTuple):
 
 
 def find_target(call: Call, options: Options, train: bool) -> Target:
-    width = padded(call.head_dim) if train else None
-    return Target(*_traced_target(call.device, options, width))
+    return Target(*_traced_target(call.device, options, train))
 
 
 def padded(head_dim: int) -> int:
@@ -109,11 +108,11 @@ def padded(head_dim: int) -> int:
 
 
 @trace_time
-def _traced_target(device: torch.device, options: Options, backward_width: int | None) -> tuple:
+def _traced_target(device: torch.device, options: Options, train: bool) -> tuple:
     target = _target(device, options)
-    if backward_width is not None and target.obstacle is None and target.installed:
+    if train and target.obstacle is None and target.installed:
         try:
-            backends.check_backward(*backends.select(device, *options), device, backward_width)
+            backends.check_backward(*backends.select(device, *options))
         except UnsupportedError as error:
             target = Target(obstacle=error.reason)
     return tuple(target)

@@ -1,0 +1,91 @@
+// The one argument of the backward kernels, and what their pre-pass leaves for the three passes.
+// sageattn256/backends/reference_backward.py states the algorithm.
+#pragma once
+#include "params.cuh"
+#include "ptx/bfloat_pairs.cuh"
+
+static_assert(kCtaQ == kCtaK, "tiles are square, so that queries and keys can change places");
+static_assert(kSame<QType, KType> && kSame<QType, VType>, "dO and V take the places of Q and K");
+static_assert(kQkFormat == Format::int8 && kIntegerPv, "all five products are INT8");
+constexpr int kTileTokens = kCtaK;
+
+// A pass keeps a block of rows and their gradient, and tiles of columns stream by.
+//
+//   pass  rows      columns  multiplies
+//   dq    queries   keys     dS by K
+//   dk    keys      queries  dS transposed by Q
+//   dv    keys      queries  P transposed by dO
+enum class Pass { dq, dk, dv };
+
+struct Affine {
+  float scale, offset;
+
+  DEVICE float operator()(float x) const { return x * scale + offset; }
+};
+
+// A bfloat16 for each token of a tile.
+struct PerToken : PerKey {
+  static DEVICE float rounded(float x) { return ptx::pairs::half(ptx::pairs::pack(x, 0), 0); }
+  DEVICE float get(u32 token) { return ptx::to_float(bfloat16{of_key(token)}); }
+  DEVICE void set(u32 token, float x) { of_key(token) = ptx::pairs::pack(x, 0); }
+  // As a pair, those of a thread's rows `row` and `row` + 8.
+  DEVICE u32 of_rows(u32 row) const {
+    const uint2 four = reinterpret_cast<const uint2&>(fours[row / 16 * 4 + row % 8 / 2]);
+    return __byte_perm(four.x, four.y, row % 2 ? 0x7632 : 0x5410);
+  }
+};
+
+// What turns the integer products of a tile of queries or of keys into numbers.
+struct alignas(16) TileTerms {
+  // From a biased score to log2 P: the key's map, then the query's. Masked keys, fully masked rows
+  // and tokens beyond the end have an offset of -inf.
+  Affine log_p[kTileTokens];
+  PerToken dp_scale;  // of dO or V
+  union {
+    PerToken dp_offset;  // of queries: -delta
+    PerToken k_scale;    // of keys
+  };
+};
+
+// One tile of queries or of keys. Each Tile has its tokens as rows in `k`, and transposed in `v`.
+struct Side {
+  Tile& scores;  // Q or K
+  Tile& dp;      // dO or V
+  TileTerms& terms;
+};
+
+// backends/cuda/structs.py reads this declaration.
+struct GradientArguments {
+  QType* dq;
+  QType* dk;
+  QType* dv;
+
+  Strides dq_strides, dk_strides, dv_strides;
+  Region<Tile> q_region, d_out_region;
+  // A query's terms carry the scale of the operand that the weights then multiply. So the dv pass
+  // has its own, and the dq pass rewrites those in query_term_region for the dk pass.
+  Region<TileTerms> key_term_region, query_term_region, dv_term_region;
+};
+
+struct BackwardParams {
+  // What the forward kernels' code is given. `ov` has dO as q, V as k, O as out, and dLSE or null
+  // as lse. The two share the regions of the mask.
+  Params ov, qk;
+  GradientArguments gradients;
+
+  // As Params::first_tile.
+  DEVICE int first_query_tile(int b, int head, const Sequence& sequence) const {
+    if (!qk.query_starts) return (b * qk.heads + head) * qk.query_blocks;
+    return head * (qk.packed_queries / kCtaQ + qk.batch) + sequence.query_start / kCtaQ + b;
+  }
+
+  DEVICE Side keys(int stored) const {
+    return {qk.tile(stored), ov.tile(stored), qk.at(gradients.key_term_region)[stored]};
+  }
+  DEVICE Side queries(int stored, Pass pass) const {
+    const auto terms = pass == Pass::dv ? gradients.dv_term_region : gradients.query_term_region;
+    return {qk.at(gradients.q_region)[stored], qk.at(gradients.d_out_region)[stored],
+            qk.at(terms)[stored]};
+  }
+};
+static_assert(sizeof(BackwardParams) == BACKWARD_PARAMS_BYTES, "backward.py has other fields");

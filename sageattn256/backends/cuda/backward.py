@@ -1,0 +1,155 @@
+"""The backward pass of the `hopper` and `mma` backends: its argument, workspace and grids."""
+
+import ctypes
+import struct
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ...architectures import BY_TARGET
+from ...problem import BackwardLaunch, Problem, Tensors, views
+from ...recipe import Precision
+from ...runtime import driver, nvrtc
+from .. import selfcheck
+from ..head_groups import groups
+from . import plan, variant_in_force
+from .backward_variants import PASSES, BackwardParams, BackwardVariant, backward_of
+
+
+def prepare(
+    name: str, problem: Problem, gradient_problem: Problem, precision: Precision
+) -> BackwardLaunch:
+    forward = variant_in_force(name, problem, precision)
+    of_d_out = variant_in_force(name, replace(gradient_problem, q=gradient_problem.out), precision)
+    forward = replace(forward, aligned=forward.aligned and of_d_out.aligned)
+    card = BY_TARGET[name.partition(":")[2] or forward.target]
+    variant = backward_of(forward, card, problem.block_size)
+
+    def workspace_bytes(part: Problem) -> int:
+        return describe(part, gradient_problem, variant)[1]
+
+    # A plan takes nothing from the gradients' problem but its strides, which all groups share.
+    plan_of = cache(lambda part: BackwardPlan(part, gradient_problem, variant))
+    steps = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
+    prepare_sample = partial(BackwardPlan, variant=variant)
+    subject = selfcheck.Subject(str(variant), nvrtc.describe(), Precision(), prepare_sample, True)
+    selfcheck.require(subject, problem)
+    if len(steps) == 1:
+        return steps[0][1]
+
+    def launch(tensors: Tensors, gradients: Tensors) -> None:
+        tensors, gradients = views(problem, tensors), views(gradient_problem, gradients)
+        for group, launch_group in steps:
+            launch_group(group.of_tensors(tensors), group.of_tensors(gradients))
+
+    return launch
+
+
+def describe(
+    problem: Problem, gradient_problem: Problem, variant: BackwardVariant
+) -> tuple[BackwardParams, int]:
+    """The kernels' argument but for its pointers, and the size of the workspace."""
+    qk = plan.describe(problem, variant, sms=1)  # one SM splits no keys, and overlaps no pre-pass
+    end = plan.lay_out(qk, problem, variant)
+    p = BackwardParams(
+        ov=qk,
+        qk=qk,
+        dq_strides=gradient_problem.q.strides,
+        dk_strides=gradient_problem.k.strides,
+        dv_strides=gradient_problem.v.strides,
+    )
+    p.ov.q_strides, p.ov.k_strides = gradient_problem.out.strides, problem.v.strides
+
+    def stored(heads: int, packed_tokens: int, tiles: int) -> int:
+        if problem.packed:
+            return heads * (packed_tokens // variant.config.cta_k + problem.batch)
+        return heads * problem.batch * tiles
+
+    queries = stored(qk.heads, qk.packed_queries, qk.query_blocks)
+    keys = stored(qk.kv_heads, qk.packed_keys, qk.key_tiles)
+    sizes = variant.element_bytes
+    for owner, region, size in (
+        (p.ov, "tile_region", keys * sizes["Tile"]),
+        (p.ov, "scale_region", keys * sizes["TileScales"]),
+        (p.ov, "channel_region", qk.batch * qk.kv_heads * sizes["Channels"]),
+        (p, "q_region", queries * sizes["Tile"]),
+        (p, "d_out_region", queries * sizes["Tile"]),
+        (p, "key_term_region", keys * variant.terms_bytes),
+        (p, "query_term_region", queries * variant.terms_bytes),
+        (p, "dv_term_region", queries * variant.terms_bytes),
+    ):
+        setattr(owner, region, end)
+        end += size + -size % 128
+    return p, end
+
+
+@cache
+def _functions(variant: BackwardVariant, device: int) -> dict[str, Any]:
+    kernels = dict.fromkeys(("statistics", "prepare_keys", "prepare_queries"), 0)
+    kernels |= {f"{name}_pass": variant.shared_bytes for name in PASSES}
+    if variant.mask_dtype or variant.sparsity:
+        kernels["classify_mask"] = 0
+    return driver.load(variant.build().cubin, device, kernels)
+
+
+def _steps(p: Any, variant: BackwardVariant, device: int) -> list[list[driver.Step]]:
+    """The kernels that take `qk` as their argument, and those that take it from `ov` on."""
+    threads, kv_heads, heads = variant.threads, p.batch * p.kv_heads, p.batch * p.heads
+    statistics = ("statistics", 3 * kv_heads, threads["statistics"], 0)
+    mask_blocks = p.mask_batches * p.mask_heads * p.mask_blocks
+    first = [("classify_mask", mask_blocks, threads["classify"], 0), statistics]
+    second = [
+        statistics,
+        ("prepare_keys", 2 * kv_heads * p.key_tiles, threads["quantize"], 0),
+        ("prepare_queries", heads * p.query_blocks, 2 * variant.config.cta_q, 0),
+    ]
+    for name in PASSES:
+        count, tiles = (heads, p.query_blocks) if name == "dq" else (kv_heads, p.key_tiles)
+        blocks = count * -(-tiles // variant.row_tiles)
+        second.append((f"{name}_pass", blocks, threads["attention"], variant.shared_bytes))
+    functions = _functions(variant, device)
+    return [
+        [driver.Step(functions[name], *grid) for name, *grid in chain if grid[0]]
+        for chain in (first, second)
+    ]
+
+
+_set_pointers = struct.Struct(f"{len(Tensors._fields) + 1}Q").pack_into  # and the workspace
+
+
+class BackwardPlan:
+    """Launches one problem's backward kernels. Safe to share between threads and streams."""
+
+    def __init__(
+        self, problem: Problem, gradient_problem: Problem, variant: BackwardVariant
+    ) -> None:
+        self._device = problem.device
+        p, self._workspace_bytes = describe(problem, gradient_problem, variant)
+        self._arguments = bytes(p)
+        self._words_to_clear = plan.unmasked_words(p.qk, variant) if p.qk.unmasked_cleared else 0
+        self._steps = _steps(p.qk, variant, problem.device.index)
+        self._overlap = torch.cuda.get_device_properties(problem.device).major >= 9
+        self._chains: dict[int, list[driver.Chain]] = {}
+
+    def __call__(self, tensors: Tensors, gradients: Tensors) -> None:
+        index = self._device.index
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        if stream not in self._chains:
+            self._chains[stream] = [
+                driver.Chain(steps, index, stream, self._overlap) for steps in self._steps
+            ]
+        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
+        base = workspace.data_ptr()
+        p = BackwardParams.from_buffer_copy(self._arguments)
+        ov = tensors._replace(q=gradients.out, k=tensors.v, lse=gradients.lse)
+        for pair, own in ((p.qk, tensors), (p.ov, ov)):
+            _set_pointers(pair, 0, *(0 if x is None else x.data_ptr() for x in own), base)
+        p.dq, p.dk, p.dv = (x.data_ptr() for x in gradients[:3])
+
+        first, second = self._chains[stream]
+        arguments = (ctypes.c_void_p * 2)(ctypes.addressof(p.qk), ctypes.addressof(p))
+        at = ctypes.addressof(arguments)
+        first.launch(at, base + p.qk.unmasked_region, self._words_to_clear)
+        second.launch(at + ctypes.sizeof(ctypes.c_void_p), 0, 0)

@@ -1,0 +1,111 @@
+"""The compile-time variants of the backward kernels in csrc/backward/, and their configuration."""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...architectures import BY_TARGET, KIB, Architecture
+from ...recipe import Precision
+from ...runtime import nvrtc
+from .configuration import Configuration, Kernel, choose
+from .structs import Params, fields
+from .variants import Variant
+
+PASSES = ("dq", "dv", "dk")  # in the order that csrc/backward/schedule.cuh relies on
+
+
+class BackwardParams(ctypes.Structure):
+    """The one argument of the backward kernels. csrc/backward/params.cuh explains its fields."""
+
+    __slots__ = ()
+    _fields_ = (("ov", Params), ("qk", Params), *fields("backward/params.cuh", "GradientArguments"))
+
+
+@dataclass(frozen=True)
+class BackwardVariant(Variant):
+    """One cubin: the pre-pass and the three passes. Tiles are square; a stage is one operand."""
+
+    row_tiles: int = 1  # a block
+    shared_keys: int = 32  # the forward pass's `group_keys`, so that K is rounded as it was there
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} backward r{self.row_tiles}g{self.shared_keys}"
+
+    @property
+    def group_keys(self) -> int:
+        return self.shared_keys
+
+    @property
+    def terms_bytes(self) -> int:
+        return 12 * self.config.cta_k
+
+    @property
+    def shared_bytes(self) -> int:
+        operand, slots = self.config.cta_k * self.head_dim, self.config.stages
+        slot, rows = operand + self.terms_bytes, self.row_tiles * operand
+        most = max(2 * rows + slots * slot, rows + (slots + 1) * slot)  # for dq and dk, and for dv
+        # Then barriers, RowBlock and TileInfo, and Hopper's terms of the rows.
+        return most + (1024 + self.terms_bytes if self.backend == "hopper" else 512)
+
+    @property
+    def threads(self) -> dict[str, int]:
+        forward = super().threads
+        return forward | {"attention": self.row_tiles * forward["attention"]}
+
+    def defines(self) -> dict[str, object]:
+        own = {"ROW_TILES": self.row_tiles, "BACKWARD_PARAMS_BYTES": ctypes.sizeof(BackwardParams)}
+        return super().defines() | own
+
+    def build(self) -> nvrtc.Binary:
+        defines = [f"{name}={value}" for name, value in self.defines().items()]
+        return nvrtc.build(f"backward/{self.backend}.cu", self.target, defines)
+
+
+def backward_of(
+    forward: Variant, card: Architecture, block_size: tuple[int, int] = (0, 0)
+) -> BackwardVariant:
+    """The kernels that differentiate a forward variant, in the configuration of `card`."""
+
+    def variant(backend: str, tile: int, slots: int, row_tiles: int = 1) -> BackwardVariant:
+        magic, turing = forward.config.magic_rounding, forward.config.turing
+        config = Configuration(tile, tile, 16, slots, magic_rounding=magic, turing=turing)
+        own = {"backend": backend, "precision": Precision(), "config": config}
+        shared_keys = min(forward.group_keys, tile)
+        return BackwardVariant(**vars(forward) | own, row_tiles=row_tiles, shared_keys=shared_keys)
+
+    def fits(chosen: BackwardVariant) -> bool:
+        """Whether an SM has the shared memory for eight warps. Each block takes a KiB more."""
+        blocks = 256 // chosen.threads["attention"]
+        return blocks * (chosen.shared_bytes + KIB) <= card.shared_memory + KIB
+
+    if not any(side % 128 for side in block_size):
+        if forward.backend == "hopper":
+            return variant("hopper", 128, 4)
+        if forward.group_keys == 128:  # a tile is whole groups of keys
+            return variant("mma", 128, 2)
+    preferred = variant("mma", 64, 4), variant("mma", 64, 2), variant("mma", 64, 2, row_tiles=2)
+    return next(filter(fits, preferred), variant("mma", 32, 2, row_tiles=2))
+
+
+# Each is slow to compile, so these stand for all: every width, and every kind of mask once.
+_KINDS: tuple[tuple[int, dict[str, Any]], ...] = (
+    (256, {}),
+    (128, {}),
+    (64, {}),
+    (256, {"mask_dtype": torch.bool}),
+    (128, {"mask_dtype": torch.bfloat16}),
+    (64, {"dtypes": (torch.float32,) * 3, "aligned": False, "sparsity": "blocks"}),
+)
+
+
+def backward_variants(target: str) -> list[BackwardVariant]:
+    """Those of an architecture's best backend. Any other compiles when it is first needed."""
+    card = BY_TARGET[target]
+    backend, found = card.backends[0], []
+    for head_dim, inputs in _KINDS:
+        config = choose(card, Kernel(backend, head_dim, Precision()))
+        forward = Variant(card.target, backend, head_dim, Precision(), config, **inputs)
+        found.append(backward_of(forward, card))
+    return found
