@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from . import masks, models, overhead, reports, routing, sparse, speed, split, uneven
+from . import masks, models, overhead, reports, routing, sparse, speed, split, training, uneven
 from .compare import LONG_RUNS
 from .settings import Row, Settings
 from .shapes import GRID, MODELS
@@ -40,6 +40,7 @@ SUITES = {
     "masks": Suite(masks.measure, masks.report, flags=("shape", "backend")),
     "uneven": Suite(uneven.measure, uneven.report, flags=("shape", "backend")),
     "sparse": Suite(sparse.measure, sparse.report),
+    "training": Suite(training.measure, training.report, plotted=False),
     "router": Suite(routing.measure, routing.report, flags=("shape", "replay")),
     "overhead": Suite(overhead.measure, overhead.report, ("shape", "backend"), plotted=False),
     "backends": Suite(speed.each_backend, reports.by_contender),
