@@ -20,8 +20,9 @@ DEVICE void prefetch_to_l2(const void* from) {
 
 #if TURING
 // Without cp.async, a copy passes through registers, and is done when it returns.
-DEVICE void copy_16_bytes(u32 to, const void* from) {
-  *static_cast<uint4*>(__cvta_shared_to_generic(to)) = __ldg(static_cast<const uint4*>(from));
+DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
+  if (wanted)
+    *static_cast<uint4*>(__cvta_shared_to_generic(to)) = __ldg(static_cast<const uint4*>(from));
 }
 
 DEVICE void commit_copies() {}
@@ -29,8 +30,11 @@ DEVICE void commit_copies() {}
 template <int kPending>
 DEVICE void wait_for_copies() {}
 #else
-DEVICE void copy_16_bytes(u32 to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+DEVICE void copy_16_bytes(u32 to, const void* from, bool wanted) {
+  asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %2, 0;\n"
+               "@wanted cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(to),
+               "l"(from), "r"(u32(wanted))
+               : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -95,7 +95,6 @@ struct OutputAccumulator<false> : RowSums {
       weight[r] = tile_weight[r] * p.p_scale[r] * kBoost;
       row_sum[r] += tile_weight[r] * p.tile_sum[r];
       if (kIntegerPv) offsets[r] += __uint_as_float(p.rounded_sum(r)) * weight[r];
-      if (kIntegerPv) ptx::pin(offsets[r]);
     }
   }
 

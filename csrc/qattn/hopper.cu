@@ -69,9 +69,16 @@ struct ValueProducts {
   }
 };
 
-DEVICE void pin(Accumulator& result) {
+// These have work done where it stands, which would otherwise be put off until its result is used.
+template <class T, int N>
+DEVICE void finish(T (&values)[N]) {
   UNROLL
-  for (auto& x : result.o) ptx::pin(x);
+  for (T& x : values) ptx::pin(x);
+}
+template <bool kInHalves>
+DEVICE void finish_sums(OutputAccumulator<kInHalves>& result) {
+  if constexpr (kIntegerPv && !kInHalves) finish(result.offsets);
+  ptx::arithmetic_fence();
 }
 
 struct Consumer {
@@ -145,7 +152,7 @@ struct Consumer {
     ping_pong.acquire();   // which also waits for the other warps' rows of Q
     start_scores(scores);  // also with no keys, so that clearing O always hides behind it
     result = {};
-    pin(result);
+    finish(result.o);
     if (!has_keys) return discard_scores(scores);
 
     for (;;) {
@@ -180,7 +187,7 @@ struct Consumer {
       ring.advance();
       ValueProducts products(probabilities, shared.stages[stage].tile.v);
       result.begin_tile(probabilities);
-      ptx::arithmetic_fence();  // that was to fill the wait for the first product
+      finish_sums(result);  // while the first product runs
       products.add_all_but_last(result);
       const bool last = shared.info[stage].flags & StageInfo::kLast;  // again, to save a register
       wait_for_stage();
@@ -188,7 +195,7 @@ struct Consumer {
       release_stage(stage);
       if (kScoresFirst) start_scores(scores);
       products.add_last(result);
-      if (kScoresFirst) pin(result), ptx::arithmetic_fence();
+      if (kScoresFirst) finish(result.o), ptx::arithmetic_fence();
 
       if (last) break;
       if (!kScoresFirst) start_scores(scores);

@@ -6,6 +6,8 @@
 static_assert(kWarpQ == 16 || kWarpQ == 32, "a warp takes one or two fragments of 16 rows");
 static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
+// The next tile's addresses are worked out during Q times K, unless its scores take all registers.
+constexpr bool kFetchAmongProducts = kFragments * kScores < 128;
 
 // Ping-pong, for a block that has an SM to itself: the second half of its warps runs half a tile
 // behind the first, so that each half's softmax hides behind the other's Q times K. A tile then has
@@ -97,11 +99,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   auto row = [&](int f) { return int(ptx::opaque(threadIdx.x) / 32) * kWarpQ + 16 * f; };
   const WorkTile own(p, blockIdx.x);
   if (!own.rows.exist()) return;
-  // The main loop has no registers for these; for the range, only with one fragment a warp.
+  // The main loop has no registers for these; with one fragment a warp, for a part of the range.
   __shared__ WorkTile work;
   __shared__ TileRange kept_range;
-  if (threadIdx.x == 0) work = own;
-  if (threadIdx.x == 0 && kFragments > 1) kept_range = {p, own};
+  if (threadIdx.x == 0) work = own, kept_range = {p, own};
 
   float q_scales[kFragments][2];
   UNROLL
@@ -116,16 +117,18 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   const TileRange own_range(p, own), &range = kFragments > 1 ? kept_range : own_range;
   int tile = range.skip_empty(range.begin), ahead = tile;
   auto fetch = [&](int stage) {
-    if (ahead < range.end) {
-      const Tile& from = p.tile(range.stored + ahead);
-      if (!kPingPong) start_copy(stages[stage].tile, from);
-      else if (runs_behind()) start_copy(stages[stage].tile.v, from.v);
-      else start_copy(stages[stage].tile.k, from.k);
-      if (!kPingPong || runs_behind())
-        start_copy(stages[stage].scales, p.scales(range.stored + ahead));
-      ahead = range.skip_empty(ahead + 1);
+    const bool exists = ahead < range.end, behind = runs_behind();
+    const Tile& from = p.tile(kept_range.stored + ahead);
+    Stage& to = stages[stage];
+    if (kPingPong) {  // in parts of K's size, of which V is the second, or the second and third
+      start_copy((&to.tile.k)[behind], (&from.k)[behind], exists);
+      if (kPvBytes == 2) start_copy((&to.tile.k)[2], (&from.k)[2], exists && behind);
+    } else {
+      start_copy(to.tile, from, exists);
     }
+    start_copy(to.scales, p.scales(kept_range.stored + ahead), exists && behind == kPingPong);
     ptx::commit_copies();
+    ahead = range.skip_empty(ahead + 1);
   };
   UNROLL
   for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage);
@@ -136,13 +139,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     ptx::wait_for_copies<kStages - 2>();
     sync_block();  // this stage has arrived, and every warp has left the one before
     if (!kHasMask) ahead = tile + kStages - 1;  // which then takes no register
-    fetch(stage ? stage - 1 : kStages - 1);
+    if (!kFetchAmongProducts) fetch(stage ? stage - 1 : kStages - 1);
 
     u32 scores[kFragments][kScores];
     UNROLL
     for (int i = 0; i < kFragments * kScores; ++i)
       scores[i / kScores][i % kScores] = __float_as_uint(kScoreBias);
     queries.multiply(scores, q, row(0), stages[stage].tile.k);
+    if (kFetchAmongProducts) fetch(stage ? stage - 1 : kStages - 1);
     if (kPingPong) sync_block();
 
     const TilePlace place = range.place(tile, work.rows);

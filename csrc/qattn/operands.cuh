@@ -11,17 +11,19 @@ constexpr int kCopyThreads = PING_PONG ? kThreads / 2 : kThreads;  // that share
 // With two fragments a warp, no register is left to keep an address that follows from this.
 DEVICE u32 thread_index() { return kFragments > 1 ? ptx::opaque(threadIdx.x) : threadIdx.x; }
 
-// Each warp copies one stretch, so that its addresses differ by small constants.
+// Each warp copies one stretch, so that its addresses differ by small constants. There is no
+// branch, so that working them out can hide among products.
 template <class T>
-DEVICE void start_copy(T& to, const T& from) {
+DEVICE void start_copy(T& to, const T& from, bool wanted = true) {
   constexpr int kSteps = ceil_div(sizeof(T), 16 * kCopyThreads);
   const u32 thread = PING_PONG ? thread_index() % kCopyThreads : thread_index();
   const u32 first = 16 * (thread / 32 * 32 * kSteps + thread % 32);
   const u8* source = reinterpret_cast<const u8*>(&from) + first;
   UNROLL
-  for (int at = 0; at < 512 * kSteps; at += 512)
-    if (sizeof(T) % (16 * kCopyThreads) == 0 || first + at < sizeof(T))
-      ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at);
+  for (int at = 0; at < 512 * kSteps; at += 512) {
+    const bool inside = sizeof(T) % (16 * kCopyThreads) == 0 || first + at < sizeof(T);
+    ptx::copy_16_bytes(ptx::shared_address(&to) + first + at, source + at, wanted && inside);
+  }
 }
 
 // Loads 16 rows by 32 bytes of an image as operands: one first operand, or two second ones.

@@ -86,7 +86,8 @@ def _mma(card: Architecture, kernel: Kernel) -> Configuration:
         if kernel.precision.accum == "fp16+fp32":
             return Configuration(128, 64, 16, 2) if kernel.causal else Configuration(128, 32, 32, 2)
         return Configuration(128, 64, 32, 2)
-    # 16-bit V leaves Q no shared memory.
+    # 16-bit V leaves Q no shared memory. Otherwise sm120's code is a few registers short for it.
+    has_spare_registers &= card.target != "sm_120"
     q_in_registers = has_spare_registers or kernel.precision.pv == "fp16"
     if card.target == "sm_90a":  # two such blocks fit an SM
         return Configuration(64, 64, 16, 2, q_in_registers)
