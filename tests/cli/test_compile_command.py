@@ -17,10 +17,11 @@ def attention_only(monkeypatch):
     monkeypatch.setattr("sageattn256.cli.compile.of_target", variants)
 
 
-def test_the_kernels_of_density_are_built_too(command, monkeypatch):
+def test_the_selection_and_backward_kernels_are_built_too(command, monkeypatch):
     monkeypatch.setattr(nvrtc, "build", lambda *job: nvrtc.Binary(b"cubin", ""))
     status, out, _ = command("compile --arch sm_89 --default-only --match d128 --jobs 1")
     assert status == 0 and "ok   sm_89 mma d128" in out and "ok   sm_89 select d128" in out
+    assert " backward " in out
 
 
 def test_default_only_and_skip_default_share_out_the_variants(command, monkeypatch):
