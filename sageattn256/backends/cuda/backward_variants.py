@@ -71,7 +71,7 @@ def backward_of(
     def variant(backend: str, tile: int, slots: int, row_tiles: int = 1) -> BackwardVariant:
         magic, turing = forward.config.magic_rounding, forward.config.turing
         config = Configuration(tile, tile, 16, slots, magic_rounding=magic, turing=turing)
-        own = {"backend": backend, "precision": Precision(), "config": config}
+        own: dict[str, Any] = {"backend": backend, "precision": Precision(), "config": config}
         shared_keys = min(forward.group_keys, tile)
         return BackwardVariant(**vars(forward) | own, row_tiles=row_tiles, shared_keys=shared_keys)
 
