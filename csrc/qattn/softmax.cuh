@@ -25,17 +25,17 @@ struct Probabilities {
   }
 
   // P is zero in the groups after the first kUsed.
-  template <int kUsed = kGroups, Format kFormat = kPvFormat>
+  template <int kUsed = kGroups>
   DEVICE void quantize(const float (&p)[kScores]) {
     UNROLL
     for (int i = 0; i < kPWords; ++i) {
       if (i >= kPWords * kUsed / kGroups) {
         words[i] = 0;
-      } else if constexpr (kFormat == Format::fp16) {
+      } else if constexpr (kPvFormat == Format::fp16) {
         words[i] = ptx::pack_halves(p[2 * i], p[2 * i + 1]);
       } else {
         const int first = i / 2 * 8 + i % 2 * 2;
-        words[i] = ptx::pack4<kFormat>(p[first], p[first + 1], p[first + 4], p[first + 5]);
+        words[i] = ptx::pack4<kPvFormat>(p[first], p[first + 1], p[first + 4], p[first + 5]);
       }
     }
   }
