@@ -41,7 +41,7 @@ static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
 constexpr float kQkLimit = QK_LIMIT, kPLimit = P_LIMIT, kVLimit = V_LIMIT;
 constexpr float kPLimitLog2 = P_LIMIT_LOG2;
 constexpr int kSamples = SAMPLES, kSampleJitter = SAMPLE_JITTER;
-constexpr float kOutlierLog2 = OUTLIER_LOG2, kVCentring = V_CENTRING;
+constexpr float kOutlierLog2 = OUTLIER_LOG2, kPeakLog2 = PEAK_LOG2, kVCentring = V_CENTRING;
 constexpr float kQkSpreadFloor = QK_SPREAD_FLOOR, kVSpreadFloor = V_SPREAD_FLOOR;
 constexpr float kSpreadNoiseLog2 = SPREAD_NOISE_LOG2;
 constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER_MIN;

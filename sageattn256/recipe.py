@@ -19,6 +19,9 @@ V_LIMIT = {"int8": 127.0, "fp8": 7.0, "fp16": 7.0}
 SAMPLES = 64  # tokens a head that the channel statistics are taken from
 SAMPLE_JITTER = 157  # odd; keeps the sample off the same few columns of an image
 OUTLIER_LOG2 = 2.0  # a sampled token this many doublings above the typical one is left out
+# A channel's spread also covers its largest sampled value. For that, a token counts as at most this
+# many doublings above the typical one, or the largest token's noise would set every spread.
+PEAK_LOG2 = 0.5
 # A channel of V loses its mean only if that is this share of its mean magnitude: a smaller one may
 # be the sample's noise. Floats are finest near zero, so for FP8 it must all but never cross zero.
 V_CENTRING = {"int8": 0.5, "fp8": 0.99, "fp16": 0.5}

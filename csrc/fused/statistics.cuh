@@ -113,8 +113,9 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   float sum = 0, count = 0;
   for (int i = lane_index(); i < samples; i += 32)
     if (fabsf(shared.size_log2[i]) < infinity()) sum += shared.size_log2[i], ++count;
-  const float largest =
-      across_lanes<Sum>(sum) * ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1)) + kOutlierLog2;
+  const float typical =
+      across_lanes<Sum>(sum) * ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1));
+  const float largest = typical + kOutlierLog2;
   count = 0;
   for (int i = lane_index(); i < samples; i += 32) count += shared.size_log2[i] <= largest;
   const float share = ptx::reciprocal(fmaxf(across_lanes<Sum>(count), 1));
@@ -144,13 +145,14 @@ DEVICE Channel measure(Shared& shared, const T* x, i64 stride, int head_dim, int
   }
 
   // Halves and absolute values, since differences and squares can overflow.
-  float typical[8] = {}, peak[8] = {};
-  each_kept_value([&](int i, float value, float) {
+  float deviations[8] = {}, peak[8] = {};
+  each_kept_value([&](int i, float value, float size_log2) {
     const float deviation = fabsf(value * 0.5f - means[i]);
-    typical[i] += deviation * share;
-    peak[i] = fmaxf(peak[i], deviation);
+    const float shrink = ptx::exp2(fminf(typical + kPeakLog2 - size_log2, 0));
+    deviations[i] += deviation * share;
+    peak[i] = fmaxf(peak[i], deviation * shrink);
   });
-  const float mean_deviation = across_rows<Sum>(shared, typical);
+  const float mean_deviation = across_rows<Sum>(shared, deviations);
   const float spread = fmaxf(mean_deviation, across_rows<Max>(shared, peak) * 0.2f);
   publish(shared, spread * ptx::reciprocal(head_dim));
   float level = 0;

@@ -204,7 +204,8 @@ def statistics(x: Tensor, unmasked: Tensor, centring: float, floor: float) -> tu
     mean = _mean_of(x, kept).where(off_zero, 0)
     # Halves and absolute values, since differences and squares can overflow.
     deviation = (x / 2 - mean / 2).abs().where(kept, 0)
-    spread = torch.maximum(_mean_of(deviation, kept), deviation.amax(2, keepdim=True) / 5)
+    shrink = (typical + recipe.PEAK_LOG2 - size.log2()).where(kept, 0).clamp(max=0).exp2()
+    spread = torch.maximum(_mean_of(deviation, kept), (deviation * shrink).amax(2, True) / 5)
     level = (spread / spread.shape[-1]).sum(-1, keepdim=True)
     excess = softshrink((spread / level).clamp(min=floor).log2(), recipe.SPREAD_NOISE_LOG2)
     return mean, (level * excess.exp2()).where(level > recipe.QK_SCALE_FLOOR, 1)

@@ -254,3 +254,10 @@ def test_nan_in_a_mask_spoils_its_own_row_alone(backend):
     out = backend.attend(q, k, v, attn_mask=bias)
     assert out[:, :, 0].isnan().all()
     assert_close(out[:, :, 1:], expected[:, :, 1:], HARD)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_largest_sampled_tokens_do_not_set_the_channels_spreads(backend, seed):
+    torch.manual_seed(seed)
+    # Whole groups of keys, which share their scales and so have no bits to spare.
+    backend.check(*CASES["V growing along the keys"](*qkv(140, 704, 256)), HARD)

@@ -15,6 +15,7 @@ Q_MEAN, Q_SPREAD, K_MEAN, K_SPREAD, V_MEAN, V_SPREAD = map(tl.constexpr, range(6
 _SAMPLES = tl.constexpr(recipe.SAMPLES)
 _SAMPLE_JITTER = tl.constexpr(recipe.SAMPLE_JITTER)
 _OUTLIER_LOG2 = tl.constexpr(recipe.OUTLIER_LOG2)
+_PEAK_LOG2 = tl.constexpr(recipe.PEAK_LOG2)
 _QK_SPREAD_FLOOR = tl.constexpr(recipe.QK_SPREAD_FLOOR)
 _V_SPREAD_FLOOR = tl.constexpr(recipe.V_SPREAD_FLOOR)
 _QK_SCALE_FLOOR = tl.constexpr(recipe.QK_SCALE_FLOOR)
@@ -77,7 +78,8 @@ def statistics(
     # Shares of the sums, halves and absolute values, since the plain ones can overflow.
     mean = tl.where(off_zero, _mean_of(x, count), 0.0)
     deviation = tl.where(kept[:, None], tl.abs(x * 0.5 - mean[None, :] * 0.5), 0.0)
-    spread = tl.maximum(_mean_of(deviation, count), tl.max(deviation, 0) * 0.2)
+    shrink = tl.exp2(tl.minimum(tl.where(kept, typical + _PEAK_LOG2 - log_size, 0.0), 0.0))
+    spread = tl.maximum(_mean_of(deviation, count), tl.max(deviation * shrink[:, None], 0) * 0.2)
 
     level = tl.sum(spread / head_dim, 0)
     excess = tl.log2(tl.maximum(spread / level, floor))
