@@ -32,28 +32,35 @@ def measure(settings: Settings) -> Iterator[Row]:
         yield {"case": case.layer, **divide(_trace(attend, settings.device))}
 
 
-def divide(kernels: Iterable[Kernel]) -> Row:
-    """Median microseconds in each part, from the kernels of several back-to-back calls.
+def divide(kernels: Iterable[Kernel], calls: int = CALLS) -> Row:
+    """Median microseconds in each part, from the kernels of `calls` back-to-back calls.
 
     The parts are the pre-pass alone, the time in which it and attention both run, and attention
     alone. They add up to the call, as the kernels' own durations would not.
     """
-    calls: list[tuple[list[Kernel], list[Kernel]]] = []
+    launches: list[tuple[list[Kernel], list[Kernel]]] = []
     for kernel in sorted(kernels):
         if any(name in kernel.name for name in PRE_PASS):
-            if not calls or calls[-1][1]:
-                calls.append(([], []))
-            calls[-1][0].append(kernel)
-        elif calls and any(name in kernel.name for name in ATTENTION):
-            calls[-1][1].append(kernel)
+            if not launches or launches[-1][1]:
+                launches.append(([], []))
+            launches[-1][0].append(kernel)
+        elif launches and any(name in kernel.name for name in ATTENTION):
+            launches[-1][1].append(kernel)
 
-    # The first call is left out: it starts on an idle GPU, which waits for the host's launches.
     parts = []
-    for (_, before), (pre_pass, attention) in pairwise(call for call in calls if call[1]):
+    for (_, before), (pre_pass, attention) in pairwise(each for each in launches if each[1]):
         start, quantized = max(pre_pass[0].start_us, _end(before)), _end(pre_pass)
         joined = min(attention[0].start_us, quantized)
         parts.append((joined - start, quantized - joined, _end(attention) - quantized))
-    medians = [statistics.median(part) for part in zip(*parts, strict=True)]
+
+    # A call whose workspace is bounded has one launch for each group of heads.
+    groups = max(round(len(launches) / calls), 1)
+    # The first call is left out: it starts on an idle GPU, which waits for the host's launches.
+    totals = [
+        [sum(part) for part in zip(*parts[end - groups : end], strict=True)]
+        for end in range(len(parts), groups - 1, -groups)
+    ]
+    medians = [statistics.median(part) for part in zip(*totals, strict=True)]
     return dict(zip_longest(PARTS, medians))
 
 

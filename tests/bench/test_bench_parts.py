@@ -70,9 +70,20 @@ def test_overlapping_kernels_are_divided_without_counting_time_twice():
         (40, 41, "Memset"),
     ]
     kernels = [Kernel(a + t, b + t, name) for t in (200, 0, 100) for a, b, name in one_call]
-    assert divide(kernels) == {"pre_pass_us": 20, "both_us": 10, "attention_us": 70}
-    assert "20.0%" in report([{"case": "", **divide(kernels)}])
+    assert divide(kernels, calls=3) == {"pre_pass_us": 20, "both_us": 10, "attention_us": 70}
+    assert "20.0%" in report([{"case": "", **divide(kernels, calls=3)}])
     assert "saw no kernels" in report([{"case": "", **divide([])}])
+
+
+def test_the_split_adds_up_a_calls_groups_of_heads():
+    one_call = [
+        (0, 20, "quantize_kv"),
+        (15, 60, "hopper_attention"),
+        (60, 70, "quantize_kv"),  # the last group has fewer heads
+        (68, 100, "hopper_attention"),
+    ]
+    kernels = [Kernel(a + t, b + t, name) for t in (0, 100, 200) for a, b, name in one_call]
+    assert divide(kernels, calls=3) == {"pre_pass_us": 23, "both_us": 7, "attention_us": 70}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
