@@ -118,32 +118,40 @@ class Step:
 
 
 class Chain:
-    """Kernels that run in order on one stream, with the same arguments.
+    """Kernels that run in order on a stream, with the same arguments.
 
     With `overlap`, each may start before the previous one ends, and waits for it by itself.
     """
 
-    def __init__(self, steps: Sequence[Step], device: int, stream: int, overlap: bool) -> None:
-        self._api, self._context, self._stream = _api(), _context(device), c_void_p(stream)
+    def __init__(self, steps: Sequence[Step], device: int, overlap: bool) -> None:
+        self._api, self._context = _api(), _context(device)
+        self._steps, self._overlap = steps, overlap
         self._popped = byref(c_void_p())  # written by the driver, and never read
-        early = _LaunchAttribute(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
-        self._launches: list[tuple[object, c_void_p]] = []
-        for step in steps:
-            grid, block = (step.blocks, 1, 1), (step.threads, 1, 1)
-            config = _LaunchConfig(grid, block, step.shared_bytes, stream)
-            if overlap and self._launches:
-                config.attributes, config.attribute_count = ctypes.pointer(early), 1
-            self._launches.append((byref(config), step.function))
+        self._launches: dict[int, list[tuple[object, c_void_p]]] = {}  # by stream
 
-    def launch(self, arguments: int, zero_at: int, zero_words: int) -> None:
+    def launch(self, stream: int, arguments: int, zero_at: int = 0, zero_words: int = 0) -> None:
         """Clear some words of device memory, then launch. `arguments` is a host void**."""
         api, pointers = self._api, c_void_p(arguments)
+        launches = self._launches.get(stream)
+        if launches is None:
+            launches = self._launches[stream] = self._configure(stream)
         _check(api.cuCtxPushCurrent_v2(self._context))  # whichever device is current, or none
         try:
             if zero_words:
                 words = c_void_p(zero_at), 0, c_size_t(zero_words)
-                _check(api.cuMemsetD32Async(*words, self._stream))
-            for config, function in self._launches:
+                _check(api.cuMemsetD32Async(*words, c_void_p(stream)))
+            for config, function in launches:
                 _check(api.cuLaunchKernelEx(config, function, pointers, None))
         finally:
             api.cuCtxPopCurrent_v2(self._popped)
+
+    def _configure(self, stream: int) -> list[tuple[object, c_void_p]]:
+        early = _LaunchAttribute(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
+        launches: list[tuple[object, c_void_p]] = []
+        for step in self._steps:
+            grid, block = (step.blocks, 1, 1), (step.threads, 1, 1)
+            config = _LaunchConfig(grid, block, step.shared_bytes, stream)
+            if self._overlap and launches:
+                config.attributes, config.attribute_count = ctypes.pointer(early), 1
+            launches.append((byref(config), step.function))
+        return launches

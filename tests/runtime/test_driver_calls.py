@@ -34,7 +34,7 @@ def test_a_chain_reaches_the_driver_whole(capfd, overlap):
     assert capfd.readouterr().out.splitlines() == [*loading, "pop"]
 
     steps = [driver.Step(functions["a"], 2**30, 64, 0), driver.Step(functions["bb"], 3, 384, 99000)]
-    driver.Chain(steps, 1, 0xE00000000, overlap).launch(0xA00000000, 0xB00000000, 2**33)
+    driver.Chain(steps, 1, overlap).launch(0xE00000000, 0xA00000000, 0xB00000000, 2**33)
     assert capfd.readouterr().out.splitlines()[1:] == [
         "push 0xc00000000",
         f"set 0xb00000000 0 {2**33} on 0xe00000000",
@@ -42,6 +42,16 @@ def test_a_chain_reaches_the_driver_whole(capfd, overlap):
         f"launch 0xd00000002 3x1x1 384x1x1 99000 0xa00000000 on 0xe00000000 early={overlap:d}",
         "pop",
     ]
+
+
+def test_a_chain_launches_on_the_stream_of_each_call(capfd):
+    function = driver.load(b"cu\0bin", 1, {"a": 0})["a"]
+    chain = driver.Chain([driver.Step(function, 1, 32, 0)], 1, overlap=False)
+    streams = [0xE00000000, 0xF00000000, 0xE00000000]
+    for stream in streams:
+        chain.launch(stream, 0xA00000000)
+    lines = [line.split() for line in capfd.readouterr().out.splitlines()]
+    assert [int(words[-2], 16) for words in lines if words[0] == "launch"] == streams
 
 
 def test_a_failure_is_named_and_leaves_the_context_as_it_was(capfd):

@@ -129,17 +129,14 @@ class BackwardPlan:
         p, self._workspace_bytes = describe(problem, gradient_problem, variant)
         self._arguments = bytes(p)
         self._words_to_clear = plan.unmasked_words(p.qk, variant) if p.qk.unmasked_cleared else 0
-        self._steps = _steps(p.qk, variant, problem.device.index)
-        self._overlap = torch.cuda.get_device_properties(problem.device).major >= 9
-        self._chains: dict[int, list[driver.Chain]] = {}
+        index = problem.device.index
+        overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
+        self._chains = [
+            driver.Chain(steps, index, overlap) for steps in _steps(p.qk, variant, index)
+        ]
 
     def __call__(self, tensors: Tensors, gradients: Tensors) -> None:
-        index = self._device.index
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        if stream not in self._chains:
-            self._chains[stream] = [
-                driver.Chain(steps, index, stream, self._overlap) for steps in self._steps
-            ]
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
         base = workspace.data_ptr()
         p = BackwardParams.from_buffer_copy(self._arguments)
@@ -148,8 +145,8 @@ class BackwardPlan:
             _set_pointers(pair, 0, *(0 if x is None else x.data_ptr() for x in own), base)
         p.dq, p.dk, p.dv = (x.data_ptr() for x in gradients[:3])
 
-        first, second = self._chains[stream]
+        first, second = self._chains
         arguments = (ctypes.c_void_p * 2)(ctypes.addressof(p.qk), ctypes.addressof(p))
         at = ctypes.addressof(arguments)
-        first.launch(at, base + p.qk.unmasked_region, self._words_to_clear)
-        second.launch(at + ctypes.sizeof(ctypes.c_void_p), 0, 0)
+        first.launch(stream, at, base + p.qk.unmasked_region, self._words_to_clear)
+        second.launch(stream, at + ctypes.sizeof(ctypes.c_void_p))

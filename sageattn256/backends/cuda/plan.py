@@ -147,19 +147,14 @@ class Plan:
         self._workspace_bytes = lay_out(p, problem, variant)
         self._clear_at: int = p.unmasked_region
         self._arguments = bytes(_Arguments(params=p))
-        self._steps = _steps(p, variant, problem.device.index, gpu.multi_processor_count)
-        self._overlap = gpu.major >= 9
+        steps = _steps(p, variant, problem.device.index, gpu.multi_processor_count)
+        self._chain = driver.Chain(steps, problem.device.index, overlap=gpu.major >= 9)
         wanted = _sparsity(problem, variant)
         self._select = wanted and Selector(problem, wanted, variant)
-        self._chains: dict[int, driver.Chain] = {}
 
     def __call__(self, tensors: Tensors) -> None:
         q, k, v, out, lse, mask, query_starts, key_starts, block_mask = tensors
-        index = self._device.index
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        chain = self._chains.get(stream)
-        if chain is None:
-            chain = self._chains[stream] = driver.Chain(self._steps, index, stream, self._overlap)
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         arguments = _Arguments.from_buffer_copy(self._arguments)
         if self._select:
             *selection, block_mask = self._select(q, k, v, mask)
@@ -184,7 +179,7 @@ class Plan:
             _address(block_mask),
             base,
         )
-        chain.launch(at, base + self._clear_at, self._words_to_clear)
+        self._chain.launch(stream, at, base + self._clear_at, self._words_to_clear)
 
 
 def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:

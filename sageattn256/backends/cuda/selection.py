@@ -226,19 +226,17 @@ class Selector:
             self._offsets[name] = self._scratch_bytes
             self._scratch_bytes += 128 * math.ceil(kv_heads * size / 128)
         functions = _functions(SelectionVariant.serving(variant), problem.device.index)
-        self._steps = [
+        steps = [
             driver.Step(functions[kernel], kv_heads * blocks, threads, shared_bytes)
             for kernel, blocks, threads, shared_bytes in _launches(problem, wanted)
         ]
-        self._chains: dict[int, driver.Chain] = {}
+        overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
+        self._chain = driver.Chain(steps, problem.device.index, overlap)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
         """Only the tensors' addresses count: the problem has their shapes and strides."""
         device = self._problem.device
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        if stream not in self._chains:
-            overlap = torch.cuda.get_device_capability(device) >= (9, 0)
-            self._chains[stream] = driver.Chain(self._steps, device.index, stream, overlap)
         selection = self._allocate()
         # torch's allocator hands this out again only to later work on the same stream.
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
@@ -251,7 +249,7 @@ class Selector:
         for name, offset in self._offsets.items():
             setattr(p, name, base + offset)
         arguments = ctypes.c_void_p(ctypes.addressof(p))
-        self._chains[stream].launch(ctypes.addressof(arguments), 0, 0)
+        self._chain.launch(stream, ctypes.addressof(arguments))
         return selection
 
     def _allocate(self) -> Selection:
