@@ -1,62 +1,52 @@
-// The three passes on Hopper's wgmma. A block takes one tile of rows: a producer warp streams the
-// columns' operands into a ring of slots, and each of two consumer warpgroups takes 64 rows.
+// The three passes on Hopper's wgmma, in two kernels. Each block has two consumer warpgroups.
+//
+// For dq, a block takes a tile of queries, and each warpgroup half of it. For dk and dv, it takes
+// half a tile of keys: one warpgroup sums dV and hands P to the other, which sums dK. That saves
+// working out P twice. L2 could not feed blocks with so few rows, so the two of a tile form a
+// cluster, and share every load.
 #include "backward/output.cuh"
 #include "backward/prepass.cuh"
+#include "backward/producer.cuh"
 #include "backward/weights.cuh"
 #include "ptx/wgmma.cuh"
 
-static_assert(kTileTokens == 128 && kRowTiles == 1, "two warpgroups of 64 rows");
-constexpr int kConsumerWarps = 8, kThreads = ATTENTION_THREADS;
-static_assert(kThreads == 32 * kConsumerWarps + 128, "one warpgroup more for the producer");
+static_assert(kTileTokens == 128 && kRowTiles == 1, "a tile is the rows of two warpgroups");
+static_assert(ATTENTION_THREADS == 3 * 128, "one warpgroup more for the producers");
 constexpr int kConsumerRegisters = 240, kProducerRegisters = 24;
 
-template <Pass kPass>
-struct Shared {
-  using Block = RowBlock<kPass>;
-
+struct Common {
   u32 bias_root[32];  // for wgmma_fill; first, as memcheck takes its operands for 4 KiB long
-  ptx::MBarrier rows_full, full[Block::kSlots], empty[Block::kSlots];
-  Block block;  // here because the main loop has no registers for it
-  TileInfo info[Block::kSlots];
-
-  alignas(1024) KTile rows[Block::kOperands - 1];  // the swizzle repeats every 1024 bytes
-  KTile slots[Block::kSlots];
-  TileTerms row_terms, terms[Block::kSlots];
 };
 
-template <Pass kPass>
-DEVICE void produce(const BackwardParams& p, Shared<kPass>& shared) {
-  using Block = RowBlock<kPass>;
-  const Block& block = shared.block;
-  if (ptx::elect_one()) {
-    const Side rows = block.rows(p, block.first_tile);
-    shared.rows_full.arrive_expecting(sizeof(shared.rows) + sizeof(TileTerms));
-    ptx::bulk_copy(shared.row_terms, rows.terms, shared.rows_full);
-    UNROLL
-    for (int i = 0; i < Block::kOperands - 1; ++i)
-      ptx::bulk_copy(shared.rows[i], Block::operand(rows, i), shared.rows_full);
-  }
+struct SharedForQueries : Common {
+  Stream<Pass::dq> dq;
+};
 
-  Ring<Block::kSlots> ring;
-  ROLLED
-  for (Column column = block.first(p); column.exists(); column = block.next(p, column)) {
+// P on its way from the warpgroup of dv to that of dk, each thread's to its counterpart. A buffer
+// is free again two tiles later, since the warpgroups take turns.
+struct Handover {
+  static constexpr int kPieces = kScores / 8, kFirstBarrier = 3;
+  uint4 pieces[2][kPieces][128];
+
+  DEVICE void give(const WeightPairs& p, u32 buffer) {
     UNROLL
-    for (int i = 0; i < Block::kOperands; ++i, ring.advance()) {
-      ptx::MBarrier& full = shared.full[ring.stage];
-      shared.empty[ring.stage].wait(ring.parity ^ 1);
-      if (ptx::elect_one()) {
-        const Side columns = block.columns(p, column);
-        if (i == 0) shared.info[ring.stage] = block.info(p.qk, 0, column);
-        full.arrive_expecting(sizeof(KTile) + (i == 0) * sizeof(TileTerms));
-        if (i == 0) ptx::bulk_copy(shared.terms[ring.stage], columns.terms, full);
-        ptx::bulk_copy(shared.slots[ring.stage], Block::operand(columns, i), full);
-      }
-    }
+    for (int i = 0; i < kPieces; ++i)
+      pieces[buffer][i][threadIdx.x % 128] = reinterpret_cast<const uint4*>(p.pairs)[i];
+    ptx::barrier_arrive(kFirstBarrier + buffer, 256);
   }
-  shared.empty[ring.stage].wait(ring.parity ^ 1);
-  if (ptx::elect_one())
-    shared.info[ring.stage].column.stored = -1, shared.full[ring.stage].arrive();
-}
+  DEVICE void take(WeightPairs& p, u32 buffer) const {
+    ptx::barrier_sync(kFirstBarrier + buffer, 256);
+    UNROLL
+    for (int i = 0; i < kPieces; ++i)
+      reinterpret_cast<uint4*>(p.pairs)[i] = pieces[buffer][i][threadIdx.x % 128];
+  }
+};
+
+struct SharedForKeys : Common {
+  Stream<Pass::dv> dv;
+  Stream<Pass::dk> dk;
+  Handover handover;
+};
 
 // The work on these ends here. The assembler would move waits ahead of what should hide them.
 template <int N>
@@ -65,41 +55,45 @@ DEVICE void finish(u32 (&words)[N]) {
   ptx::arithmetic_fence();
 }
 
-template <Pass kPass>
+template <Pass kPass, class Shared>
 struct Consumer {
   const BackwardParams& p;
-  Shared<kPass>& shared;
+  Shared& common;
+  Stream<kPass>& stream;
   const int index;
   const int own_row = ptx::opaque(row() + row_in_fragment(0));  // the first of this thread's two
-  Ring<RowBlock<kPass>::kSlots> ring = {};
+  Ring<Stream<kPass>::kSlots> ring = {};
+  u32 buffer = 0;  // of the present tile's terms
   GradientSum<kPass> sum = {};
 
   // This warp's first row in the tile.
-  static DEVICE int row() { return int(ptx::opaque(threadIdx.x) / 32 - 4) * 16; }
+  static DEVICE int row() {
+    const int warp = ptx::opaque(threadIdx.x) / 32;
+    return 16 * (kPass == Pass::dq ? warp - 4 : warp % 4 + 4 * own_half());
+  }
 
   // Returns the slot of the next operand, once that has arrived.
   DEVICE u32 take() {
     const u32 slot = ring.stage;
-    shared.full[slot].wait(ring.parity);
+    stream.full[slot].wait(ring.parity);
     ring.advance();
     return slot;
   }
-  DEVICE void release(u32 slot) {
-    __syncwarp();
-    if (ptx::elect_one()) shared.empty[slot].arrive();
-  }
 
-  // Ping-pong: a turn lasts from the last product of a tile until the next scores are started.
+  // Ping-pong: a turn lasts from the last product of a tile until the next one's first is started.
   DEVICE void acquire_turn() const { ptx::barrier_sync(1 + ptx::opaque(index), 256); }
   DEVICE void release_turn() const { ptx::barrier_arrive(2 - ptx::opaque(index), 256); }
 
   // The main loop.
   DEVICE void run() {
     if (index == 1) release_turn();
-    shared.rows_full.wait(0);
+    stream.rows_full.wait(0);
     acquire_turn();
-    for (u32 slot = take(); shared.info[slot].column.exists(); slot = take()) {
-      Probabilities weights = find_weights(slot);
+    for (u32 slot = take(); stream.info[buffer].column.exists(); slot = take(), buffer ^= 1) {
+      Probabilities weights;
+      if constexpr (kPass == Pass::dq) weights = weights_for_dq(slot);
+      if constexpr (kPass == Pass::dv) weights = weights_for_dv(slot);
+      if constexpr (kPass == Pass::dk) weights = weights_for_dk(slot);
       finish(weights.words);
       const u32 transposed = take();
       acquire_turn();
@@ -108,49 +102,72 @@ struct Consumer {
     release_turn();
     if (index == 0) acquire_turn();  // the last one
     separate_chunks();
-    store_gradient(p, shared.block, shared.block.first_tile, row(), sum);
+    store_gradient(p, stream.block, stream.block.first_tile, row(), sum);
   }
 
-  DEVICE Probabilities find_weights(u32 slot) {
-    Logits<kPass> logits(shared.terms[slot], shared.info[slot]);
-    start_product(logits.x, shared.rows[0], slot);
+  DEVICE Probabilities weights_for_dq(u32 slot) {
+    Logits<kPass> logits(stream.terms[buffer], stream.info[buffer]);
+    start_product(logits.x, 0, slot);
     release_turn();
-    const u32 dp_slot = kPass == Pass::dv ? 0 : take();
-    const RowTerms terms(shared.row_terms, own_row);
-    ptx::wgmma_wait<0>(logits.x);
-    release(slot);
-    logits.mask(p.qk, shared.block, shared.block.first_tile, row(), terms);
+    const u32 dp_slot = take();
+    const RowTerms terms = wait_for_logits(logits, slot);
+    // At head_dim 256, dP has to wait for the registers of the scores.
+    constexpr bool kOverlap = kDim < 256;
+    Scores dp;
+    if (kOverlap) start_product(dp, 1, dp_slot);
+    ScoreGradients<kPass> ds = {{logits, terms}};
+    finish(ds.pairs);
+    if (!kOverlap) start_product(dp, 1, dp_slot);
+    return differentiate(ds, dp, dp_slot);
+  }
 
-    if constexpr (kPass == Pass::dv) {
-      const Probabilities weights = logits.quantize_p(terms);
-      sum.check_max(weights);
-      return weights;
-    } else {
-      // At head_dim 256, dP has to wait for the registers of the scores.
-      constexpr bool kOverlap = kDim < 256;
-      Scores dp;
-      if (kOverlap) start_product(dp, shared.rows[1], dp_slot);
-      ScoreGradients<kPass> ds(logits, terms);
-      finish(ds.pairs);
-      if (!kOverlap) start_product(dp, shared.rows[1], dp_slot);
-      const DpTerms dp_terms(shared.row_terms, ptx::opaque(own_row));
-      ptx::wgmma_wait<0>(dp);
-      release(dp_slot);
-      ds.differentiate(dp, dp_terms, logits.columns);
-      return ds.quantize(sum.offsets);
-    }
+  DEVICE Probabilities weights_for_dv(u32 slot) {
+    Logits<kPass> logits(stream.terms[buffer], stream.info[buffer]);
+    start_product(logits.x, 0, slot);
+    release_turn();
+    WeightPairs pairs(logits, wait_for_logits(logits, slot));
+    common.handover.give(pairs, buffer);
+    const Probabilities weights = pairs.quantize_p(logits.columns);
+    sum.check_max(weights);
+    return weights;
+  }
+
+  DEVICE Probabilities weights_for_dk(u32 slot) {
+    Scores dp;
+    start_product(dp, 0, slot);
+    release_turn();
+    ScoreGradients<kPass> ds;
+    common.handover.take(ds, buffer);
+    return differentiate(ds, dp, slot);
+  }
+
+  DEVICE RowTerms wait_for_logits(Logits<kPass>& logits, u32 slot) {
+    const RowTerms terms(stream.row_terms, own_row);
+    ptx::wgmma_wait<0>(logits.x);
+    stream.release(slot);
+    logits.mask(p.qk, stream.block, stream.block.first_tile, row(), terms);
+    return terms;
+  }
+
+  // From P to quantized dS, once dP has arrived.
+  DEVICE Probabilities differentiate(ScoreGradients<kPass>& ds, Scores& dp, u32 slot) {
+    const DpTerms terms(stream.row_terms, ptx::opaque(own_row));
+    ptx::wgmma_wait<0>(dp);
+    stream.release(slot);
+    ds.differentiate(dp, terms, stream.terms[buffer]);
+    return ds.quantize(sum.offsets);
   }
 
   // The scores or dP, added to kScoreBias.
-  DEVICE void start_product(Scores& product, const KTile& rows, u32 slot) {
+  DEVICE void start_product(Scores& product, int operand, u32 slot) {
     using Descriptor = ptx::Descriptor<KTile::kWidth>;
-    const Descriptor a(ptx::shared_address(&rows) + KTile::unswizzled(64, 0) * index);
-    const Descriptor b(ptx::shared_address(&shared.slots[slot]));
+    const Descriptor a(ptx::address_in_block(&stream.rows[operand][kPass == Pass::dq ? index : 0]));
+    const Descriptor b(ptx::address_in_block(&stream.slots[slot]));
     ptx::wgmma_begin();
-    ptx::wgmma_fill(product, ptx::shared_address(shared.bias_root));
+    ptx::wgmma_fill(product, ptx::address_in_block(common.bias_root));
     UNROLL
     for (int step = 0; step < kQkSteps; ++step)
-      ptx::wgmma_shared<Format::int8, true>(product, a.plus(KTile::unswizzled(0, 32 * step)),
+      ptx::wgmma_shared<Format::int8, true>(product, a.plus(HalfTile::unswizzled(0, 32 * step)),
                                             b.plus(KTile::unswizzled(0, 32 * step)));
     ptx::wgmma_commit();
   }
@@ -159,7 +176,7 @@ struct Consumer {
   // Signed products need a bias. To save filling it in again, chunks 2 and 3 add to 0 and 1.
   DEVICE void add_product(const Probabilities& weights, u32 slot) {
     constexpr int kChunks = kDim / 64;
-    const ptx::Descriptor<VTile::kWidth> b(ptx::shared_address(&shared.slots[slot]));
+    const ptx::Descriptor<VTile::kWidth> b(ptx::address_in_block(&stream.slots[slot]));
     u32 products[2][32];
     auto start = [&](int chunk) {
       using Sums = GradientSum<kPass>;
@@ -167,7 +184,7 @@ struct Consumer {
       auto operand = [&](int step) { return b.plus(VTile::unswizzled(64 * chunk, 32 * step)); };
       ptx::wgmma_begin();
       if (Sums::kSigned && chunk < 2)
-        ptx::wgmma_fill(product, ptx::shared_address(shared.bias_root));
+        ptx::wgmma_fill(product, ptx::address_in_block(common.bias_root));
       ptx::wgmma_registers<Sums::kFormat, Sums::kSigned>(product, weights.words, operand(0));
       UNROLL
       for (int step = 1; step < kPvSteps; ++step)
@@ -183,7 +200,7 @@ struct Consumer {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       auto& product = products[chunk % 2];
       if (chunk + 1 < kChunks) ptx::wgmma_wait<1>(product);
-      else ptx::wgmma_wait<0>(product), release(slot);
+      else ptx::wgmma_wait<0>(product), stream.release(slot);
       sum.accumulate(64 * chunk, product);
       if (chunk + 1 < kChunks) finish(reinterpret_cast<u32(&)[32]>(sum.o[32 * chunk]));
       if (chunk + 2 < kChunks) start(chunk + 2);
@@ -197,30 +214,70 @@ struct Consumer {
   }
 };
 
-template <Pass kPass>
-DEVICE void run_pass(const BackwardParams& p) {
-  static_assert(sizeof(Shared<kPass>) <= SHARED_BYTES, "backward_variants.py allots too little");
+template <class Shared>
+DEVICE Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= SHARED_BYTES, "backward_variants.py allots too little");
   extern __shared__ __align__(1024) u8 memory[];
-  auto& shared = *reinterpret_cast<Shared<kPass>*>(memory);
-  if (threadIdx.x == 0) shared.block = {p.qk, blockIdx.x}, shared.rows_full.init(1);
-  if (threadIdx.x < RowBlock<kPass>::kSlots) {
-    shared.full[threadIdx.x].init(1);
-    shared.empty[threadIdx.x].init(kConsumerWarps);
-  }
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x < 32) shared.bias_root[threadIdx.x] = ptx::pack_halves(kBiasRoot, kBiasRoot);
+  return shared;
+}
+
+// dk needs the terms that dq leaves for its queries. Each warp of dq counts itself as done, so that
+// the second kernel can fill the first one's last wave.
+DEVICE int& warps_done(const Params& p, int b, int kv_head) {
+  return p.runs_done(b * p.kv_heads + kv_head);
+}
+DEVICE void wait_for_dq(const Params& p, const RowBlock<Pass::dk>& block) {
+  const int warps = 8 * p.heads_per_kv_head * block.end;
+  while (ptx::load_acquiring(warps_done(p, block.b, block.kv_head)) < warps) __nanosleep(100);
+  ptx::fence_async_global();
+}
+
+extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, 1)
+    dq_pass(const __grid_constant__ BackwardParams p) {
+  auto& shared = shared_memory<SharedForQueries>();
+  const auto& block = shared.dq.block;
+  if (threadIdx.x == 0) shared.dq.init(p.qk);
   ptx::fence_async_proxy();
-  wait_for_inputs(kPass);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   __syncthreads();
-  if (!shared.block.exists()) return;
+  if (!block.exists()) return;
 
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warpgroup == 0) {
     ptx::shrink_registers<kProducerRegisters>();
-    if (warp == 0) produce(p, shared);
+    if (warp == 0) shared.dq.produce(p);
   } else {
     ptx::grow_registers<kConsumerRegisters>();
-    Consumer<kPass>{p, shared, warpgroup - 1}.run();
+    Consumer<Pass::dq, SharedForQueries>{p, shared, shared.dq, warpgroup - 1}.run();
+    __syncwarp();
+    if (lane_index() == 0) ptx::add_releasing(warps_done(p.qk, block.b, block.kv_head), 1);
   }
 }
 
-#include "backward/kernels.cuh"
+extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(ATTENTION_THREADS, 1)
+    dkv_pass(const __grid_constant__ BackwardParams p) {
+  auto& shared = shared_memory<SharedForKeys>();
+  if (threadIdx.x == 0) shared.dv.init(p.qk);
+  if (threadIdx.x == 32) shared.dk.init(p.qk);
+  ptx::fence_async_proxy();
+  // So that the call has ended when this kernel has.
+  if (blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+  ptx::cluster_sync();
+  if (!shared.dv.block.exists()) return;
+
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
+  if (warpgroup == 0) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == 0) shared.dv.produce(p);
+    if (warp == 1) wait_for_dq(p.qk, shared.dk.block), shared.dk.produce(p);
+  } else if (warpgroup == 1) {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer<Pass::dv, SharedForKeys>{p, shared, shared.dv, 0}.run();
+  } else {
+    ptx::grow_registers<kConsumerRegisters>();
+    Consumer<Pass::dk, SharedForKeys>{p, shared, shared.dk, 1}.run();
+  }
+}

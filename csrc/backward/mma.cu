@@ -9,13 +9,27 @@
 constexpr int kTileWarps = kTileTokens / 16;
 static_assert(kThreads == 32 * kTileWarps * kRowTiles, "a warp for each 16 rows");
 
+// The passes are launched as dq, dv, dk, and each fills the last wave of the one before. Only dk
+// needs another's result, that of dq. It starts once all blocks of dv have allowed it, so one of
+// those waits for dq. In the same way the call ends no sooner than dv.
+DEVICE void wait_for_inputs(Pass pass) {
+  if (pass == Pass::dq || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
+
+template <Pass kPass>
+constexpr int kSlots = kStages + (kPass == Pass::dv);  // whose rows leave room for one more
+
 template <Pass kPass>
 struct Shared {
   using Block = RowBlock<kPass>;
+  // A tile's terms lie by the slot of its first operand, and outlast it, since the next tile starts
+  // in another.
+  static_assert(kSlots<kPass> % Block::kOperands != 0, "terms would be overwritten while in use");
 
-  KTile rows[Block::kOperands - 1][kRowTiles], slots[Block::kSlots];
-  TileTerms terms[Block::kSlots];
-  TileInfo info[Block::kSlots][kRowTiles];
+  KTile rows[Block::kOperands - 1][kRowTiles], slots[kSlots<kPass>];
+  TileTerms terms[kSlots<kPass>];
+  TileInfo info[kSlots<kPass>][kRowTiles];
   Block block;  // here because the main loop has no registers for it
 };
 
@@ -75,7 +89,7 @@ struct Stream {
   const BackwardParams& p;
   Shared<kPass>& shared;
   Column ahead;
-  Ring<Block::kSlots> ring = {};
+  Ring<kSlots<kPass>> ring = {};
 
   DEVICE void fetch(int operand, u32 slot) {
     const Block& block = shared.block;
@@ -91,14 +105,14 @@ struct Stream {
   }
   DEVICE void start() {
     UNROLL
-    for (int slot = 0; slot < Block::kSlots - 1; ++slot) fetch(slot % Block::kOperands, slot);
+    for (int slot = 0; slot < kSlots<kPass> - 1; ++slot) fetch(slot % Block::kOperands, slot);
   }
   // Returns the slot of this operand of the present tile, once that has arrived.
   DEVICE u32 take(int operand) {
     const u32 slot = ring.stage;
-    ptx::wait_for_copies<Block::kSlots - 2>();
+    ptx::wait_for_copies<kSlots<kPass> - 2>();
     ptx::barrier_sync(0, kThreads);  // and every warp has left the slot before
-    fetch((operand + Block::kSlots - 1) % Block::kOperands, slot ? slot - 1 : Block::kSlots - 1);
+    fetch((operand + kSlots<kPass> - 1) % Block::kOperands, slot ? slot - 1 : kSlots<kPass> - 1);
     ring.advance();
     return slot;
   }
@@ -151,7 +165,7 @@ DEVICE void run_pass(const BackwardParams& p) {
     } else {
       Scores dp;
       multiply(dp, shared.rows[1][own], row, shared.slots[stream.take(1)]);
-      ScoreGradients<kPass> ds(logits, log_p_terms);  // here, to be interleaved with that product
+      ScoreGradients<kPass> ds = {{logits, log_p_terms}};  // here, to interleave with that product
       ds.differentiate(dp, dp_terms, logits.columns);
       weights = ds.quantize(sum.offsets);
     }
@@ -160,4 +174,11 @@ DEVICE void run_pass(const BackwardParams& p) {
   store_gradient(p, block, tile, row, sum);
 }
 
-#include "backward/kernels.cuh"
+#define PASS_KERNEL(pass)                                     \
+  extern "C" __global__ void __launch_bounds__(kThreads, 1)   \
+      pass##_pass(const __grid_constant__ BackwardParams p) { \
+    run_pass<Pass::pass>(p);                                  \
+  }
+PASS_KERNEL(dq)
+PASS_KERNEL(dk)
+PASS_KERNEL(dv)

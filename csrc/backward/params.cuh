@@ -16,6 +16,8 @@ constexpr int kTileTokens = kCtaK;
 //   dk    keys      queries  dS transposed by Q
 //   dv    keys      queries  P transposed by dO
 enum class Pass { dq, dk, dv };
+// Whether dk takes P from dv. If not, dv's P comes out of exp2 with dO's scales already in it.
+constexpr bool kHandsOverP = HANDS_OVER_P;
 
 struct Affine {
   float scale, offset;

@@ -140,8 +140,10 @@ extern "C" __global__ void __launch_bounds__(kQueryThreads)
       log_p = {1, -infinity()}, dp = {0, 0};
     side.terms.log_p[own] = log_p, side.terms.dp_scale.set(own, dp.scale);
     side.terms.dp_offset.set(own, dp.offset);
-    log_p.offset += ptx::log2(dp.scale);
-    both.queries(stored, Pass::dv).terms.log_p[own] = log_p;
+    TileTerms& for_dv = both.queries(stored, Pass::dv).terms;
+    if (kHandsOverP) for_dv.dp_scale.set(own, dp.scale);
+    else log_p.offset += ptx::log2(dp.scale);
+    for_dv.log_p[own] = log_p;
   }
   transpose<kQueryThreads, Format::int8>(side.scores);
   transpose<kQueryThreads, Format::uint8>(side.dp);

@@ -7,14 +7,6 @@
 
 constexpr int kRowTiles = ROW_TILES;  // a block
 
-// The passes are launched as dq, dv, dk, and each fills the last wave of the one before. Only dk
-// needs another's result, that of dq. It starts once all blocks of dv have allowed it, so one of
-// those waits for dq. In the same way the call ends no sooner than dv.
-DEVICE void wait_for_inputs(Pass pass) {
-  if (pass == Pass::dq || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-}
-
 // A tile of columns. For dk and dv, those of all query heads that share the KV head follow in turn.
 struct Column {
   int head, tile;
@@ -39,10 +31,6 @@ struct RowBlock {
   static constexpr bool kOfQueries = kPass == Pass::dq;
   // For each tile of columns: the operands of the scores, of dP if that is needed, and of the sum.
   static constexpr int kOperands = kPass == Pass::dv ? 2 : 3;
-  // They pass through a ring of slots, where dv has room for one more. A tile's terms lie by the
-  // slot of its first operand, and outlast it, since the next tile starts in another.
-  static constexpr int kSlots = kStages + (kPass == Pass::dv);
-  static_assert(kSlots % kOperands != 0, "a tile's terms would be overwritten while in use");
 
   int b, first_head, end_head, kv_head;
   Sequence sequence;

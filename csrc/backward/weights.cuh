@@ -92,19 +92,74 @@ struct Logits {
   }
 };
 
-// dS = P * (dP - delta), times the scales of K for dq, or of Q for dk. These loops are bound by the
-// number of their instructions, so they work on pairs of bfloat16, whose rounding is a tenth of
-// INT8's.
-template <Pass kPass>
-struct ScoreGradients {
-  u32 pairs[kScores / 2];  // P, and then dS
-  u32 largest[2], sums[2] = {};
+// A tile's weights as pairs of bfloat16, whose rounding is a tenth of INT8's. These loops are bound
+// by the number of their instructions.
+struct WeightPairs {
+  alignas(16) u32 pairs[kScores / 2];
+  u32 largest[2];
 
-  DEVICE ScoreGradients(const Logits<kPass>& logits, const RowTerms& rows) {
+  WeightPairs() = default;
+  // They start as P.
+  template <Pass kPass>
+  DEVICE WeightPairs(const Logits<kPass>& logits, const RowTerms& rows) {
     UNROLL
     for (int i = 0; i < kScores; i += 2)
       pairs[i / 2] = ptx::pairs::pack(logits.p(rows, i), logits.p(rows, i + 1));
   }
+
+  // As Logits::quantize_p, under kHandsOverP.
+  DEVICE Probabilities quantize_p(const TileTerms& columns) {
+    UNROLL
+    for (int i = 0; i < kScores; i += 2)
+      replace(i, ptx::pairs::multiply(pairs[i / 2], columns.dp_scale.pair(i)));
+    Probabilities out = filling<Format::uint8>({1, 1});
+    UNROLL
+    for (int r = 0; r < 2; ++r) out.tile_max[r] = 0, out.tile_sum[r] = 1;
+    return out;
+  }
+
+  // Gives score i and the next their last value. The scores come in order.
+  DEVICE void replace(int i, u32 pair) {
+    const int r = row_of(i);
+    pairs[i / 2] = pair;
+    largest[r] = i == 2 * r ? pair : ptx::pairs::larger_magnitude(largest[r], pair);
+  }
+
+  // Each row fills the format, times its sign. A weight that is not finite makes its row's
+  // `p_scale` so.
+  template <Format kFormat>
+  DEVICE Probabilities filling(const float (&signs)[2]) const {
+    using namespace ptx::pairs;
+    constexpr float kLimit = kFormat == Format::int8 ? kQkLimit : kPLimit;
+    u32 most = larger_magnitude(__byte_perm(largest[0], largest[1], 0x5410),
+                                __byte_perm(largest[0], largest[1], 0x7632));
+    UNROLL
+    for (int lane = 1; lane < 4; lane *= 2)
+      most = larger_magnitude(most, __shfl_xor_sync(kWholeWarp, most, lane));
+
+    Probabilities out;
+    u32 fill[2];
+    UNROLL
+    for (int r = 0; r < 2; ++r) {
+      const float scale = ptx::max_nan(fabsf(half(most, r)) * (1 / kLimit), kQkScaleFloor);
+      const u32 bits = __float_as_uint(copysignf(ptx::flushed_reciprocal(scale), signs[r]));
+      fill[r] = twice(bits, 1);  // rounded towards zero
+      out.p_scale[r] = ptx::flushed_reciprocal(half(bits, 1));
+    }
+    UNROLL
+    for (int i = 0; i < kPWords; ++i) {
+      const u32* own = pairs + i / 2 * 4 + i % 2;
+      out.words[i] =
+          to_bytes<kFormat>(multiply(own[0], fill[i % 2]), multiply(own[2], fill[i % 2]));
+    }
+    return out;
+  }
+};
+
+// dS = P * (dP - delta), times the scales of K for dq, or of Q for dk.
+template <Pass kPass>
+struct ScoreGradients : WeightPairs {
+  u32 sums[2] = {};
 
   DEVICE void differentiate(const Scores& product, const DpTerms& rows, const TileTerms& columns) {
     using namespace ptx::pairs;
@@ -120,39 +175,19 @@ struct ScoreGradients {
     for (int i = 0; i < kScores; i += 2) {
       const int r = row_of(i);
       const u32 offset = kPass == Pass::dq ? twice(rows.offsets, r) : columns.dp_offset.pair(i);
-      u32& ds = pairs[i / 2];
-      ds = multiply(ds, fma(dp[i / 2], columns.dp_scale.pair(i), offset));
+      u32 ds = multiply(pairs[i / 2], fma(dp[i / 2], columns.dp_scale.pair(i), offset));
       if constexpr (kPass == Pass::dq)
         sums[r] = add(sums[r], ds), ds = multiply(ds, columns.k_scale.pair(i));
-      largest[r] = i == 2 * r ? ds : larger_magnitude(largest[r], ds);
+      replace(i, ds);
     }
   }
 
-  // Each row fills the format, with the sign that opposes its offset in the running sum. A weight
-  // that is not finite makes its row's `p_scale` so.
+  // Each row takes the sign that opposes its offset in the running sum.
   DEVICE Probabilities quantize(const float (&offsets)[2]) const {
-    using namespace ptx::pairs;
-    u32 most = larger_magnitude(__byte_perm(largest[0], largest[1], 0x5410),
-                                __byte_perm(largest[0], largest[1], 0x7632));
+    Probabilities out = filling<Format::int8>({-offsets[0], -offsets[1]});
     UNROLL
-    for (int lane = 1; lane < 4; lane *= 2)
-      most = larger_magnitude(most, __shfl_xor_sync(kWholeWarp, most, lane));
-
-    Probabilities out;
-    u32 fill[2];
-    UNROLL
-    for (int r = 0; r < 2; ++r) {
-      const float scale = ptx::max_nan(fabsf(half(most, r)) * (1 / kQkLimit), kQkScaleFloor);
-      const u32 bits = __float_as_uint(copysignf(ptx::flushed_reciprocal(scale), -offsets[r]));
-      fill[r] = twice(bits, 1);  // rounded towards zero
-      out.p_scale[r] = ptx::flushed_reciprocal(half(bits, 1));
-      out.tile_sum[r] = half(sums[r], 0) + half(sums[r], 1);
-    }
-    UNROLL
-    for (int i = 0; i < kPWords; ++i) {
-      const u32* own = pairs + i / 2 * 4 + i % 2;
-      out.words[i] = to_bytes(multiply(own[0], fill[i % 2]), multiply(own[2], fill[i % 2]));
-    }
+    for (int r = 0; r < 2; ++r)
+      out.tile_sum[r] = ptx::pairs::half(sums[r], 0) + ptx::pairs::half(sums[r], 1);
     return out;
   }
 };

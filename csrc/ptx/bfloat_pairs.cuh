@@ -52,11 +52,14 @@ DEVICE u32 larger_magnitude(u32 a, u32 b) {
 DEVICE u32 add(u32 a, u32 b) { return fma(a, 0x3f803f80, b); }
 DEVICE u32 multiply(u32 a, u32 b) { return fma(a, b, 0x80008000); }
 
-// Four numbers within +-127, rounded to signed bytes. The bits of bfloat16 count the multiples of
-// 2^-133 up to 256 of them, so one multiply-add rounds a pair, plus 128.
+// Four numbers within the format's range, rounded to bytes. The bits of bfloat16 count the
+// multiples of 2^-133 up to 256 of them, so one multiply-add rounds a pair, plus 128 if it is
+// signed.
+template <Format kFormat>
 DEVICE u32 to_bytes(u32 low, u32 high) {
-  auto rounded = [](u32 x) { return fma(x, 0x00010001, 0x00800080); };
-  return __byte_perm(rounded(low), rounded(high), 0x6420) ^ 0x80808080;
+  constexpr u32 kOffset = kFormat == Format::int8 ? 128 : 0;
+  auto rounded = [](u32 x) { return fma(x, 0x00010001, kOffset * 0x00010001); };
+  return __byte_perm(rounded(low), rounded(high), 0x6420) ^ kOffset * 0x01010101;
 }
 
 }  // namespace ptx::pairs

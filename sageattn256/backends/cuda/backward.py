@@ -15,7 +15,7 @@ from ...runtime import driver, nvrtc
 from .. import selfcheck
 from ..head_groups import groups
 from . import plan, variant_in_force
-from .backward_variants import PASSES, BackwardParams, BackwardVariant, backward_of
+from .backward_variants import BackwardParams, BackwardVariant, backward_of
 
 
 def prepare(
@@ -88,7 +88,7 @@ def describe(
 @cache
 def _functions(variant: BackwardVariant, device: int) -> dict[str, Any]:
     kernels = dict.fromkeys(("statistics", "prepare_keys", "prepare_queries"), 0)
-    kernels |= {f"{name}_pass": variant.shared_bytes for name in PASSES}
+    kernels |= dict.fromkeys(variant.passes, variant.shared_bytes)
     if variant.mask_dtype or variant.sparsity:
         kernels["classify_mask"] = 0
     return driver.load(variant.build().cubin, device, kernels)
@@ -105,10 +105,10 @@ def _steps(p: Any, variant: BackwardVariant, device: int) -> list[list[driver.St
         ("prepare_keys", 2 * kv_heads * p.key_tiles, threads["quantize"], 0),
         ("prepare_queries", heads * p.query_blocks, 2 * variant.config.cta_q, 0),
     ]
-    for name in PASSES:
-        count, tiles = (heads, p.query_blocks) if name == "dq" else (kv_heads, p.key_tiles)
-        blocks = count * -(-tiles // variant.row_tiles)
-        second.append((f"{name}_pass", blocks, threads["attention"], variant.shared_bytes))
+    for name, blocks_each in variant.passes.items():
+        count, tiles = (heads, p.query_blocks) if name == "dq_pass" else (kv_heads, p.key_tiles)
+        blocks = blocks_each * count * -(-tiles // variant.row_tiles)
+        second.append((name, blocks, threads["attention"], variant.shared_bytes))
     functions = _functions(variant, device)
     return [
         [driver.Step(functions[name], *grid) for name, *grid in chain if grid[0]]

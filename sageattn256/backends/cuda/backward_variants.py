@@ -13,8 +13,6 @@ from .configuration import Configuration, Kernel, choose
 from .structs import Params, fields
 from .variants import Variant
 
-PASSES = ("dq", "dv", "dk")  # in the order that csrc/backward/schedule.cuh relies on
-
 
 class BackwardParams(ctypes.Structure):
     """The one argument of the backward kernels. csrc/backward/params.cuh explains its fields."""
@@ -38,16 +36,25 @@ class BackwardVariant(Variant):
         return self.shared_keys
 
     @property
+    def passes(self) -> dict[str, int]:
+        """Their kernels in the order of launch, each with its blocks for `row_tiles` of rows."""
+        if self.backend == "hopper":
+            return {"dq_pass": 1, "dkv_pass": 2}
+        return {"dq_pass": 1, "dv_pass": 1, "dk_pass": 1}
+
+    @property
     def terms_bytes(self) -> int:
         return 12 * self.config.cta_k
 
     @property
     def shared_bytes(self) -> int:
         operand, slots = self.config.cta_k * self.head_dim, self.config.stages
+        if self.backend == "hopper":  # dq has more rows, and the other kernel two buffers of P
+            rows_and_p = max(2 * operand, operand + 32 * KIB)
+            return 11 * KIB + rows_and_p + slots * operand  # the first term has barriers and terms
         slot, rows = operand + self.terms_bytes, self.row_tiles * operand
         most = max(2 * rows + slots * slot, rows + (slots + 1) * slot)  # for dq and dk, and for dv
-        # Then barriers, RowBlock and TileInfo, and Hopper's terms of the rows.
-        return most + (1024 + self.terms_bytes if self.backend == "hopper" else 512)
+        return most + 512  # for RowBlock and TileInfo
 
     @property
     def threads(self) -> dict[str, int]:
@@ -55,8 +62,11 @@ class BackwardVariant(Variant):
         return forward | {"attention": self.row_tiles * forward["attention"]}
 
     def defines(self) -> dict[str, object]:
-        own = {"ROW_TILES": self.row_tiles, "BACKWARD_PARAMS_BYTES": ctypes.sizeof(BackwardParams)}
-        return super().defines() | own
+        return super().defines() | {
+            "ROW_TILES": self.row_tiles,
+            "HANDS_OVER_P": int(self.backend == "hopper"),
+            "BACKWARD_PARAMS_BYTES": ctypes.sizeof(BackwardParams),
+        }
 
     def build(self) -> nvrtc.Binary:
         defines = [f"{name}={value}" for name, value in self.defines().items()]
