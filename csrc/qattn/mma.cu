@@ -8,6 +8,8 @@ static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 // The next tile's addresses are worked out during Q times K, unless its scores take all registers.
 constexpr bool kFetchAmongProducts = kFragments * kScores < 128;
+// The softmax's set-up hides behind Q times K too. Two fragments leave it no registers there.
+constexpr bool kSetUpAhead = kFragments == 1;
 
 // Ping-pong, for a block that has an SM to itself: the second half of its warps runs half a tile
 // behind the first, so that each half's softmax hides behind the other's Q times K. A tile then has
@@ -64,7 +66,8 @@ struct Queries {
 DEVICE void add_values(Accumulator (&results)[kFragments],
                        const Probabilities (&probabilities)[kFragments], const VTile& v) {
   const Operands<VTile, false> values(v);
-  constexpr int kChunk = kFragments == 1 ? 32 : 16;
+  constexpr int kChunk = kFragments == 2 && kPvBytes == 2 ? 16 : 32;           // as registers allow
+  constexpr bool kFenceSuffices = kFragments == 2 && kIntegerPv && !kHasMask;  // and is faster
   UNROLL
   for (int first = 0; first < kDim; first += kChunk) {
     u32 products[kFragments][product_words(kChunk)] = {};
@@ -84,7 +87,10 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
     }
     UNROLL
     for (int f = 0; f < kFragments; ++f) results[f].accumulate(first, products[f]);
-    if ((first + kChunk) % (4 * kChunk) == 0 && first + kChunk < kDim) ptx::end_block(values.base);
+    // The later chunks' loads must not start so early that they spill.
+    if (kDim == 64 || first + kChunk == kDim) continue;
+    if (kFenceSuffices) ptx::schedule_fence();
+    else if ((first + kChunk) % 64 == 0) ptx::end_block(values.base);
   }
 }
 
@@ -145,14 +151,19 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     UNROLL
     for (int i = 0; i < kFragments * kScores; ++i)
       scores[i / kScores][i % kScores] = __float_as_uint(kScoreBias);
-    queries.multiply(scores, q, row(0), stages[stage].tile.k);
-    if (kFetchAmongProducts) fetch(stage ? stage - 1 : kStages - 1);
-    if (kPingPong) sync_block();
+    auto multiply = [&] {
+      queries.multiply(scores, q, row(0), stages[stage].tile.k);
+      if (kFetchAmongProducts) fetch(stage ? stage - 1 : kStages - 1);
+      if (kPingPong) sync_block();
+    };
 
+    if (!kSetUpAhead) multiply();
     const TilePlace place = range.place(tile, work.rows);
     const TileScales& scales = stages[stage].scales;
     const Softmax softmax[2] = {{scales, q_scales[0], place},
                                 {scales, q_scales[kFragments - 1], place}};
+    if (kSetUpAhead) multiply();
+
     Probabilities probabilities[kFragments];
     // One branch for both fragments, so that their instructions interleave.
     if (__builtin_expect(softmax[0].is_plain & softmax[1].is_plain, true)) {
