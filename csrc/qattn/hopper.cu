@@ -138,11 +138,17 @@ struct Consumer {
     if (!PingPong::kLong) ping_pong.release();
   }
 
-  static DEVICE void wait_for_scores(Scores& scores) { ptx::wgmma_wait<0>(scores); }
+  // Of these two, the first waits for the scores where turns are long, and the second elsewhere.
+  DEVICE void end_long_turn(Scores& scores) const {
+    if (PingPong::kLong) ptx::arithmetic_fence(), ptx::wgmma_wait<0>(scores), ping_pong.release();
+  }
+  static DEVICE void wait_for_scores(Scores& scores) {
+    if (!PingPong::kLong) ptx::wgmma_wait<0>(scores);
+  }
   // Those of a boundary, which holds no keys.
   DEVICE void discard_scores(Scores& scores) const {
+    end_long_turn(scores);
     wait_for_scores(scores);
-    if (PingPong::kLong) ping_pong.release();
   }
 
   // The main loop, over one work tile's keys. It ends on the next boundary, which has arrived.
@@ -160,7 +166,7 @@ struct Consumer {
 
       // The softmax's path is chosen before the wait, and check_max hides among its exponentials.
       const Softmax softmax(shared.scales[stage], q_scale, StageInfo::place(flags));
-      if (PingPong::kLong) wait_for_scores(scores), ping_pong.release();
+      end_long_turn(scores);
       Probabilities probabilities;
       if (__builtin_expect(softmax.is_plain, true)) {
         wait_for_scores(scores);
