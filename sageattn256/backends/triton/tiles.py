@@ -18,7 +18,7 @@ class Tiles:
     widened: bool = False
 
 
-# By (family, padded head_dim), or with the PV format too where that needs tiles of its own.
+# By (family, padded head_dim), then the PV format and the accumulator where they need other tiles.
 TILES: dict[tuple[str | int, ...], Tiles] = {
     ("mma", 64): Tiles(128, 64, 64, 8, 3),
     ("mma", 128): Tiles(64, 64, 64, 4, 3),
@@ -28,6 +28,7 @@ TILES: dict[tuple[str | int, ...], Tiles] = {
     ("wgmma", 128, "fp16"): Tiles(64, 64, 128, 4, 3, descriptors=True),
     ("wgmma", 256): Tiles(128, 128, 64, 8, 3, descriptors=True),
     ("wgmma", 256, "fp8"): Tiles(128, 128, 128, 8, 3, descriptors=True),
+    ("wgmma", 256, "fp8", "fp32"): Tiles(128, 64, 128, 8, 3, descriptors=True),
     ("wgmma", 256, "fp16"): Tiles(128, 64, 128, 8, 3, descriptors=True),
     ("tcgen05", 64): Tiles(128, 64, 64, 4, 3, descriptors=True, widened=True),
     ("tcgen05", 128): Tiles(128, 64, 128, 8, 3, descriptors=True, widened=True),
@@ -41,6 +42,7 @@ def choose_tiles(
     capability: Capability, width: int, precision: Precision, masked: bool = False
 ) -> Tiles:
     family = _FAMILIES.get(capability[0], "mma")
-    tiles = TILES.get((family, width, precision.pv), TILES[family, width])
+    key = (family, width, precision.pv, precision.accum)
+    tiles = TILES.get(key) or TILES.get(key[:3]) or TILES[key[:2]]
     # A tile of the mask takes registers and shared memory too.
     return replace(tiles, keys=min(tiles.keys, 64)) if masked else tiles
