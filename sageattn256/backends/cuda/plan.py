@@ -77,21 +77,21 @@ def _describe_masks(p: Params, problem: Problem, variant: Variant) -> None:
 
 
 def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> None:
-    # KV splits may take half the memory of K's and V's tiles, which bounds the whole workspace.
-    room = _stored_tiles(p, problem, variant) * variant.element_bytes["Tile"] // 2
+    # KV splits may take two thirds of the memory of K's and V's tiles, which bounds the workspace.
+    room = _stored_tiles(p, problem, variant) * variant.element_bytes["Tile"] * 2 // 3
     split_bytes = min(p.queries, variant.config.cta_q) * variant.element_bytes["Partial"]
     work = Work(
         kv_heads=p.batch * p.kv_heads,
         blocks=p.batch * p.heads * p.query_blocks,
         keys=p.keys,
+        head_dim=variant.head_dim,
         sms=sms * variant.attention_blocks,
         most_splits=room // split_bytes,
         uneven=problem.causal or problem.packed or variant.sparsity is not None,
     )
-    # Narrower heads are quantized no faster apart, and the cost model must know the amount of work.
-    may_overlap = variant.backend == "hopper" and variant.head_dim == 256
+    # The cost model must know the amount of work, and the speed of the pre-pass.
     work_is_known = not (problem.packed or variant.sparsity)
-    chosen = schedule(work, may_overlap and work_is_known and variant.quantize_blocks > 1)
+    chosen = schedule(work, work_is_known and variant.has_lean_prepass)
     p.unsplit_work_tiles, p.kv_splits = work.blocks - chosen.split_blocks, chosen.splits
     p.work_tiles = p.unsplit_work_tiles + chosen.split_blocks * chosen.splits
     # Two waves of causal blocks take as long as the longest block.
@@ -101,7 +101,7 @@ def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> Non
     p.early_heads, p.prepass_sms = chosen.early_heads, chosen.prepass_sms
     groups = p.key_tiles * variant.config.cta_k // variant.group_keys
     if chosen.prepass_sms:  # attention can start only once all blocks have
-        p.early_runs = sms * variant.quantize_blocks // (2 * chosen.early_heads)
+        p.early_runs = max(sms * variant.quantize_blocks // (2 * chosen.early_heads), 1)
         p.late_runs = _ceil_div(groups, _LONG_RUN)
     else:
         p.early_runs = _ceil_div(groups, _ORDERED_RUN if problem.density else _SHORT_RUN)

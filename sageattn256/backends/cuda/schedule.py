@@ -8,9 +8,10 @@ from typing import NamedTuple
 _START_OF_WORK_TILE = 2.0
 _MERGE_KERNEL = 3.0
 _MERGE_OF_SPLIT = 0.04
-# Its time to quantize them at head_dim 256: while all others do, and while most others attend.
-_QUANTIZING_TOGETHER = 5.6
-_QUANTIZING_APART = 3.7  # a tenth too high, since an overrun can cost a whole wave
+# By head_dim, its time to quantize them while all others do, and while most others attend. The
+# second errs high, since an overrun can cost a whole wave. At 64, working apart gains too little.
+_QUANTIZING_TOGETHER = {64: 1.8, 128: 3.4, 256: 5.6}
+_QUANTIZING_APART = {128: 2.5, 256: 3.7}
 
 _FEWEST_KEYS = 512  # in a KV split
 _FEWEST_KEYS_TO_OVERLAP = 2048  # with fewer, a wave is as short as one run of the pre-pass
@@ -21,6 +22,7 @@ class Work:
     kv_heads: int  # over the batch
     blocks: int  # of queries, over all heads
     keys: int
+    head_dim: int  # padded
     sms: int
     most_splits: int
     uneven: bool = False  # blocks end at different times, as under a causal mask, and form no waves
@@ -46,7 +48,8 @@ def schedule(work: Work, may_overlap: bool) -> Schedule:
     """The cheaper of quantizing everything first, and quantizing beside attention."""
     plain = _with_last_wave(work, work.kv_heads, prepass_sms=0, waves_away=0)
     most_prepass_sms = work.sms // 3  # more would be bound by memory again
-    if not (may_overlap and most_prepass_sms and work.keys >= _FEWEST_KEYS_TO_OVERLAP):
+    apart = _QUANTIZING_APART.get(work.head_dim)
+    if not (may_overlap and apart and most_prepass_sms and work.keys >= _FEWEST_KEYS_TO_OVERLAP):
         return plain
 
     def heads_for(sms: int) -> int:
@@ -54,7 +57,7 @@ def schedule(work: Work, may_overlap: bool) -> Schedule:
 
     # The pre-pass keeps its SMs away for whole waves, so that all end together.
     late_heads = work.kv_heads - heads_for(work.sms - most_prepass_sms)
-    away = late_heads * work.tiles * _QUANTIZING_APART / work.block_cost
+    away = late_heads * work.tiles * apart / work.block_cost
     waves = math.ceil(away / most_prepass_sms)
     # Attention must have other work until they are back.
     if waves <= 0 or work.blocks < (waves + 1 + work.uneven) * work.sms:
@@ -66,7 +69,7 @@ def schedule(work: Work, may_overlap: bool) -> Schedule:
 def _with_last_wave(work: Work, early_heads: int, prepass_sms: int, waves_away: int) -> Schedule:
     """Splits the last wave's blocks where that fills the GPU better than it costs."""
     waves, tail = divmod(work.blocks + prepass_sms * waves_away, work.sms)
-    cost = early_heads * work.tiles * _QUANTIZING_TOGETHER / work.sms
+    cost = early_heads * work.tiles * _QUANTIZING_TOGETHER[work.head_dim] / work.sms
     if work.uneven and waves:
         cost += (waves + tail / work.sms) * work.block_cost
         return Schedule(cost, 0, 1, early_heads, prepass_sms)

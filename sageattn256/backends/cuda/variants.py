@@ -127,10 +127,15 @@ class Variant:
         }
 
     @property
+    def has_lean_prepass(self) -> bool:
+        """Whether this is Hopper's, and reads K and V in order, in vectors of 16-bit numbers."""
+        in_vectors = self.aligned and torch.float32 not in self.dtypes[1:]
+        return self.backend == "hopper" and in_vectors and self.sparsity != "density"
+
+    @property
     def quantize_blocks(self) -> int:
         """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread."""
-        lean = self.backend == "hopper" and self.aligned and torch.float32 not in self.dtypes[1:]
-        return 768 // self.threads["quantize"] if lean and self.sparsity != "density" else 1
+        return 768 // self.threads["quantize"] if self.has_lean_prepass else 1
 
     def defines(self) -> dict[str, object]:
         """The macros that csrc/config.cuh reads."""

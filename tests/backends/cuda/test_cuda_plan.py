@@ -132,8 +132,9 @@ def test_the_pre_pass_has_runs_for_every_kv_head(call):
     assert (p.late_runs > 0) == (p.prepass_sms > 0) == (p.early_heads < p.batch * p.kv_heads)
 
 
-def test_an_overlapping_pre_pass_fits_the_gpu_at_once():
-    x = meta(2, 12, 4360, 256)
+@pytest.mark.parametrize("shape", [(2, 12, 4360, 256), (1, 24, 4608, 128)])
+def test_an_overlapping_pre_pass_fits_the_gpu_at_once(shape):
+    x = meta(*shape)
     p, variant, _ = planned((ARCHITECTURES[9, 0], "hopper"), x, x)
     assert (
         p.prepass_sms
@@ -154,7 +155,7 @@ def share_of_inputs(kernel, shape, mask=None):
 @every_kernel
 @pytest.mark.parametrize("factor", [1, 10, 100], ids="{}x".format)
 def test_the_workspace_stays_within_a_fixed_share_of_the_inputs(kernel, factor):
-    shapes = [shape.longer(factor) for shape in (*MODELS, *GRID, WIDE) if shape.head_dim >= 128]
+    shapes = [shape.longer(factor) for shape in (*MODELS, *GRID, WIDE)]
     for shape in shapes:
         padding = meta(shape.batch, 1, 1, shape.tokens, dtype=torch.bool)
         assert share_of_inputs(kernel, shape) <= 0.6, shape

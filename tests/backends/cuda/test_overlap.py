@@ -18,14 +18,19 @@ OPTIONS = {
 }
 
 
-def tensors():
-    return qkv(KEYS, KEYS, 256, batch=2, heads=12, kv_heads=6)
+@pytest.fixture(params=[128, 256])
+def head_dim(request):
+    return request.param
+
+
+def tensors(head_dim):
+    return qkv(KEYS, KEYS, head_dim, batch=2, heads=12, kv_heads=6)
 
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize(("early_heads", "prepass_sms"), [(1, 1), (3, 40), (11, 1_000)])
-def test_overlapping_changes_no_bit(backend, options, early_heads, prepass_sms):
-    inputs, how = tensors(), OPTIONS[options]()
+def test_overlapping_changes_no_bit(backend, head_dim, options, early_heads, prepass_sms):
+    inputs, how = tensors(head_dim), OPTIONS[options]()
     with quantizing(early_heads, prepass_sms):
         found = backend.attend(*inputs, return_lse=True, **how)
     with quantizing(12, 0):
@@ -34,13 +39,14 @@ def test_overlapping_changes_no_bit(backend, options, early_heads, prepass_sms):
         assert_same_bits(one, other)
 
 
-def test_a_call_that_overlaps_by_its_size_matches_float64(backend):
-    backend.check(*qkv(4_360, 4_360, 256, batch=2, heads=12))
+@pytest.mark.parametrize(("tokens", "head_dim"), [(4_360, 256), (4_608, 128)])
+def test_a_call_that_overlaps_by_its_size_matches_float64(backend, tokens, head_dim):
+    backend.check(*qkv(tokens, tokens, head_dim, batch=2, heads=12))
 
 
-def test_no_call_reads_the_tiles_of_the_one_before(backend):
+def test_no_call_reads_the_tiles_of_the_one_before(backend, head_dim):
     """Each stream's calls share a workspace, and the streams compete for SMs."""
-    inputs = [[*map(backend.put, tensors())] for _ in range(2)]
+    inputs = [[*map(backend.put, tensors(head_dim))] for _ in range(2)]
     with quantizing(12, 0):
         expected = [sageattn(*each) for each in inputs]
     streams = [torch.cuda.Stream() for _ in range(3)]
@@ -55,8 +61,8 @@ def test_no_call_reads_the_tiles_of_the_one_before(backend):
         assert_same_bits(out, expected[turn % 2])
 
 
-def test_a_cuda_graph_replays_an_overlapping_call(backend):
-    inputs = [*map(backend.put, tensors())]
+def test_a_cuda_graph_replays_an_overlapping_call(backend, head_dim):
+    inputs = [*map(backend.put, tensors(head_dim))]
     graph = torch.cuda.CUDAGraph()
     with quantizing(2, 8):
         sageattn(*inputs)

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sageattn256.backends.cuda.schedule import Work, schedule
+from sageattn256.recipe import HEAD_DIMS
 
-AURAFLOW = Work(kv_heads=24, blocks=840, keys=4_360, sms=132, most_splits=200)
+AURAFLOW = Work(kv_heads=24, blocks=840, keys=4_360, head_dim=256, sms=132, most_splits=200)
+FLUX = Work(kv_heads=24, blocks=576, keys=4_608, head_dim=128, sms=132, most_splits=140)
 
 
 @st.composite
@@ -18,6 +20,7 @@ def works(draw):
         kv_heads=kv_heads,
         blocks=kv_heads * draw(st.integers(1, 300)),
         keys=draw(st.integers(1, 10**4) | st.integers(1, 10**6)),
+        head_dim=draw(st.sampled_from(HEAD_DIMS)),
         sms=draw(st.integers(1, 200)),
         most_splits=draw(st.integers(0, 2000)),
         uneven=draw(st.booleans()),
@@ -38,7 +41,7 @@ def test_a_schedule_keeps_to_its_limits(work, may_overlap):
 
 @pytest.mark.parametrize(("blocks", "tail"), [(1, 1), (8, 8), (3 * 132 + 12, 12)])
 def test_a_nearly_empty_wave_is_split_over_many_sms(blocks, tail):
-    found = schedule(Work(1, blocks, 100_000, 132, 10**6), False)
+    found = schedule(Work(1, blocks, 100_000, 256, 132, 10**6), False)
     assert found.split_blocks == tail and 132 / 2 < tail * found.splits <= 132
 
 
@@ -52,15 +55,16 @@ def test_a_nearly_empty_wave_is_split_over_many_sms(blocks, tail):
     ],
 )
 def test_nothing_is_split_where_it_cannot_pay(blocks, keys, uneven):
-    assert schedule(Work(1, blocks, keys, 132, 10**6, uneven), False).splits == 1
+    assert schedule(Work(1, blocks, keys, 256, 132, 10**6, uneven), False).splits == 1
 
 
-def test_the_pre_pass_takes_the_place_of_a_split_wave():
-    assert schedule(AURAFLOW, False).splits > 1
-    found = schedule(AURAFLOW, True)
+@pytest.mark.parametrize("work", [AURAFLOW, FLUX], ids=["AuraFlow", "Flux"])
+def test_the_pre_pass_takes_the_place_of_a_split_wave(work):
+    assert schedule(work, False).splits > 1
+    found = schedule(work, True)
     assert found.splits == 1 and found.prepass_sms > 0
-    first_wave = AURAFLOW.sms - found.prepass_sms
-    assert found.early_heads * AURAFLOW.blocks / AURAFLOW.kv_heads >= first_wave
+    first_wave = work.sms - found.prepass_sms
+    assert found.early_heads * work.blocks / work.kv_heads >= first_wave
 
 
 @pytest.mark.parametrize(
