@@ -229,9 +229,7 @@ DEVICE int& warps_done(const Params& p, int b, int kv_head) {
   return p.runs_done(b * p.kv_heads + kv_head);
 }
 DEVICE void wait_for_dq(const Params& p, const RowBlock<Pass::dk>& block) {
-  const int warps = 8 * p.heads_per_kv_head * block.end;
-  while (ptx::load_acquiring(warps_done(p, block.b, block.kv_head)) < warps) __nanosleep(100);
-  ptx::fence_async_global();
+  ptx::wait_for_sum(warps_done(p, block.b, block.kv_head), 8 * p.heads_per_kv_head * block.end);
 }
 
 extern "C" __global__ void __launch_bounds__(ATTENTION_THREADS, 1)

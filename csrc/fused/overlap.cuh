@@ -54,6 +54,5 @@ DEVICE void wait_for_tiles(const Params& p, const Rows& rows) {
   if (!p.late_runs) return ptx::wait_for_previous_kernel();
   const int batch_head = rows.b * p.kv_heads + rows.kv_head;
   const int runs = 2 * (batch_head < p.early_heads ? p.early_runs : p.late_runs);
-  while (ptx::load_acquiring(p.runs_done(batch_head)) < runs) __nanosleep(100);
-  ptx::fence_async_global();
+  ptx::wait_for_sum(p.runs_done(batch_head), runs);
 }

@@ -31,9 +31,6 @@ DEVICE void barrier_arrive(int id, int threads) {
 // Makes ordinary writes to shared memory visible to wgmma and bulk copies.
 DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// The same for global memory.
-DEVICE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
-
 // Whoever acquires the sum sees what was written before each addition.
 DEVICE void add_releasing(int& sum, int x) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(&sum), "r"(x) : "memory");
@@ -43,6 +40,12 @@ DEVICE int load_acquiring(const int& sum) {
   int x;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(x) : "l"(&sum) : "memory");
   return x;
+}
+
+// Spins until `sum` reaches `least`. The caller's bulk copies then see those writes too.
+DEVICE void wait_for_sum(const int& sum, int least) {
+  while (load_acquiring(sum) < least) __nanosleep(100);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 DEVICE int sm_index() {
