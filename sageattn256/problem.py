@@ -23,8 +23,8 @@ class Operand:
         strides = (0 if size == 1 else step for size, step in zip(x.shape, x.stride(), strict=True))
         return cls(x.dtype, tuple(x.shape), tuple(strides))
 
-    def view(self, tensor: Tensor, offset: int = 0) -> Tensor:
-        return tensor.as_strided(self.shape, self.strides, tensor.storage_offset() + offset)
+    def view(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided(self.shape, self.strides)
 
     def masks_keys_alone(self, heads_per_kv_head: int) -> bool:
         """Whether this mask is bool, and the same for all queries of a KV head."""

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from ..problem import OPERANDS, Launch, Problem, Tensors
+from ..problem import OPERANDS, Launch, Problem, Tensors, views
 
 MAX_WORKSPACE = 256 * 2**20  # bytes; one KV head may need more
 
@@ -28,20 +28,9 @@ class Group(NamedTuple):
                 parts[name] = replace(operand, shape=(*sizes, *operand.shape[2:]))
         return replace(problem, batch=len(range(problem.batch)[self.entries]), **parts)
 
-    def viewer(self, problem: Problem) -> Callable[[Tensors], Tensors]:
-        """Takes a call's tensors to this group's HND views. Slicing would keep the GPU waiting."""
-        part, places = self.of_problem(problem), {}
-        for name in OPERANDS:
-            if operand := getattr(part, name):
-                axes = zip(self.part_of(name), operand.strides, strict=False)
-                places[name] = operand, sum((own.start or 0) * stride for own, stride in axes)
-
-        def view(whole: Tensors) -> Tensors:
-            views = {n: x.view(getattr(whole, n), offset) for n, (x, offset) in places.items()}
-            lse = None if whole.lse is None else whole.lse[self.part_of("lse")]
-            return whole._replace(lse=lse, **views)
-
-        return view
+    def of_tensors(self, hnd: Tensors) -> Tensors:
+        named = ((name, getattr(hnd, name)) for name in (*OPERANDS, "lse"))
+        return hnd._replace(**{name: x[self.part_of(name)] for name, x in named if x is not None})
 
 
 def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[Group]:
@@ -78,11 +67,11 @@ def bounded(
     if workspace_bytes(problem) <= MAX_WORKSPACE:
         return prepare(problem)
     prepare = cache(prepare)
-    parts = groups(problem, workspace_bytes)
-    steps = [(group.viewer(problem), prepare(group.of_problem(problem))) for group in parts]
+    steps = [(g, prepare(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
 
     def launch(tensors: Tensors) -> None:
-        for view, launch_group in steps:
-            launch_group(view(tensors))
+        hnd = views(problem, tensors)
+        for group, launch_group in steps:
+            launch_group(group.of_tensors(hnd))
 
     return launch

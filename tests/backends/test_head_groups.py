@@ -35,19 +35,6 @@ def test_groups_are_few_even_and_cover_each_head_once(fit, sizes):
     assert (covered == 1).all()
 
 
-@pytest.mark.parametrize("fit", [1, 2, 3])
-def test_a_group_of_a_fused_projection_is_its_slice(fit):
-    q, k, v = torch.randn(3, 40, 12, 16)[1:, 7:].transpose(1, 2).split((6, 3, 3), 1)
-    out, lse, mask = torch.randn(q.shape), torch.randn(2, 6, 33), coin(3, 1, 33, 34)[1:, ..., 1:]
-    problem = described(q, k, v, mask)
-    out = torch.empty_strided(problem.out.shape, problem.out.strides).copy_(out)
-    whole = Tensors(q, k, v, out, lse, mask.expand(2, 6, 33, 33))
-    for group in head_groups.groups(problem, bytes_for(fit)):
-        part = group.viewer(problem)(whole._replace(mask=mask))
-        for name in ("q", "k", "v", "out", "lse", "mask"):
-            assert torch.equal(getattr(part, name), getattr(whole, name)[group.part_of(name)])
-
-
 def in_float64(problem):
     """Not the reference: torch orders its sums by the shape, which tips some roundings to INT8."""
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...architectures import BY_TARGET
-from ...problem import BackwardLaunch, Problem, Tensors
+from ...problem import BackwardLaunch, Problem, Tensors, views
 from ...recipe import Precision
 from ...runtime import driver, nvrtc
 from .. import selfcheck
@@ -32,19 +32,17 @@ def prepare(
 
     # A plan takes nothing from the gradients' problem but its strides, which all groups share.
     plan_of = cache(lambda part: BackwardPlan(part, gradient_problem, variant))
-    steps = [
-        (plan_of(group.of_problem(problem)), group.viewer(problem), group.viewer(gradient_problem))
-        for group in groups(problem, workspace_bytes)
-    ]
+    steps = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
     prepare_sample = partial(BackwardPlan, variant=variant)
     subject = selfcheck.Subject(str(variant), nvrtc.describe(), Precision(), prepare_sample, True)
     selfcheck.require(subject, problem)
     if len(steps) == 1:
-        return steps[0][0]
+        return steps[0][1]
 
     def launch(tensors: Tensors, gradients: Tensors) -> None:
-        for launch_group, view, view_gradients in steps:
-            launch_group(view(tensors), view_gradients(gradients))
+        tensors, gradients = views(problem, tensors), views(gradient_problem, gradients)
+        for group, launch_group in steps:
+            launch_group(group.of_tensors(tensors), group.of_tensors(gradients))
 
     return launch
 
