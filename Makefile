@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=1 $(RUN) -m pytest -n auto --dist worksteal
 NVRTC_12_6 := $(VENV)/nvrtc-12.6.77/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 NVRTC_12_8 := $(VENV)/nvrtc-12.8.93/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 # What runs without diffusers and Triton, and may differ on Windows.
-WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/test_cures.py \
+WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/utils \
 	$(wildcard tests/test_*_file*.py) tests/cli/test_pipeline_loading.py \
 	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor)
 

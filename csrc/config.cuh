@@ -37,7 +37,7 @@ constexpr int kPvBytes = kPvFormat == Format::fp16 ? 2 : 1;
 constexpr bool kHalfProduct = kAccumulation != Accumulation::fp32;
 static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
 
-// sageattn256/recipe.py explains these.
+// sageattn256/core/recipe.py explains these.
 constexpr float kQkLimit = QK_LIMIT, kPLimit = P_LIMIT, kVLimit = V_LIMIT;
 constexpr float kPLimitLog2 = P_LIMIT_LOG2;
 constexpr int kSamples = SAMPLES, kSampleJitter = SAMPLE_JITTER;

@@ -27,7 +27,7 @@ struct Arguments {
   const int* key_starts;
   const bool* block_mask;  // with `density`, the chosen tiles
   u8* workspace;
-  // With `density`; backends/sparsity.py explains them.
+  // With `density`; core/sparsity.py explains them.
   const int* order;
   const KType* pooled_k;
   const VType* pooled_v;

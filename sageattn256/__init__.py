@@ -1,16 +1,18 @@
 """Quantized attention for diffusion models, up to head_dim 256."""
 
-from . import torch_version  # noqa: F401  (first: the rest needs a supported torch to load)
-from .attention import sageattn, sageattn_varlen
-from .compat import (
+from .utils import torch_version  # noqa: F401  (first: the rest needs a supported torch to load)
+
+# isort: split
+from .decode import decode_attention, plan_decode
+from .errors import SelfCheckError, SetupError, UnsupportedError
+from .integrations.diffusers import patch_diffusers
+from .ops.attention import sageattn, sageattn_varlen
+from .ops.sageattention import (
     sageattn_qk_int8_pv_fp8_cuda,
     sageattn_qk_int8_pv_fp8_cuda_sm90,
     sageattn_qk_int8_pv_fp16_cuda,
     sageattn_qk_int8_pv_fp16_triton,
 )
-from .decode import decode_attention, plan_decode
-from .errors import SelfCheckError, SetupError, UnsupportedError
-from .integrations.diffusers import patch_diffusers
 from .router import scaled_dot_product_attention
 from .tuning import tune
 

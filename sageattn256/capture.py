@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .files import replacing
+from .utils.files import replacing
 
 FORMAT = "sageattn256-capture"
 VERSION = "1"

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .files import replacing
-from .recipe import PRECISIONS, Precision
+from .core.recipe import PRECISIONS, Precision
+from .utils.files import replacing
 
 FORMAT = "sageattn256-profile"
 VERSION = 2  # added densities. A profile without any is still written as version 1.
@@ -150,7 +150,7 @@ def as_profile(profile: Profile | str | os.PathLike[str]) -> Profile:
             if choice not in _CHOICES.values():
                 raise ProfileError(
                     f"layer {layer!r} has {choice!r}; in Python a choice is None for exact"
-                    " attention, or one of sageattn256.recipe.PRECISIONS"
+                    " attention, or one of sageattn256.core.recipe.PRECISIONS"
                 )
         _check_densities(profile)
         return profile

@@ -4,7 +4,7 @@ import torch
 from support import on_backends
 
 from sageattn256 import sageattn
-from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.core.accuracy import exact_attention, relative_error
 
 every_backward = on_backends("reference", "hopper", "mma")
 

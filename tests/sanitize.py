@@ -21,8 +21,8 @@ from gradient_support import ORDINARY, exact, gradients
 from support import quantizing
 
 from sageattn256 import sageattn, sageattn_varlen
-from sageattn256.accuracy import exact_attention, relative_error
-from sageattn256.recipe import BACKENDS, HEAD_DIMS, PV_DTYPES
+from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.core.recipe import BACKENDS, HEAD_DIMS, PV_DTYPES
 
 
 def qkv(queries, keys, head_dim, heads=2):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from sageattn256.backends.sparsity import POOL
+from sageattn256.core.sparsity import POOL
 
 
 def clustered(tokens, head_dim=64, *, batch=1, heads=2, kv_heads=None, dtype=torch.bfloat16):

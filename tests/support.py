@@ -13,10 +13,11 @@ from unittest import mock
 import pytest
 import torch
 
-from sageattn256 import UnsupportedError, backends, operator, sageattn
-from sageattn256.accuracy import exact_attention, relative_error
-from sageattn256.backends.cuda import plan
+from sageattn256 import UnsupportedError, backends, sageattn
+from sageattn256.backends.cuda import forward
 from sageattn256.backends.cuda.schedule import Schedule
+from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.ops import forward
 
 WIDTHS = (64, 128, 256)
 
@@ -107,10 +108,10 @@ every_width = pytest.mark.parametrize("head_dim", WIDTHS, ids="d{}".format)
 def quantizing(early_heads, prepass_sms):
     """Whatever a call's size, `prepass_sms` SMs quantize all but the first KV heads."""
     forced = mock.patch.object(
-        plan, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
+        forward, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
     )
     unchecked = mock.patch.dict("os.environ", SAGEATTN256_SELF_CHECK="0")  # its calls are smaller
-    with forced, unchecked, mock.patch.object(operator, "_prepared", {}):
+    with forced, unchecked, mock.patch.object(forward, "_prepared", {}):
         yield
 
 

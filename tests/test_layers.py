@@ -52,12 +52,16 @@ def test_the_table_lists_every_module_and_no_other():
     assert set(layers()) == top_level_modules()
 
 
+def test_a_row_has_one_folder_and_few_modules_are_loose():
+    folders = [row for name, row in layers().items() if (PACKAGE / name).is_dir()]
+    assert len(folders) == len(set(folders))
+    assert len(list(PACKAGE.glob("[!_]*.py"))) <= 5
+
+
 def test_no_import_points_up():
     row = layers()
     found = [(path, *each) for path in PACKAGE.rglob("*.py") for each in imports(path)]
-    assert {"operator", "arguments"} <= {
-        name for path, _, name in found if owner(path) == "attention"
-    }
+    assert {"backends", "core"} <= {name for path, _, name in found if owner(path) == "ops"}
     upward = [
         f"{path.relative_to(ROOT)}:{line} imports {name}"
         for path, line, name in found
@@ -69,5 +73,5 @@ def test_no_import_points_up():
 def test_importing_the_package_loads_no_command_and_no_benchmark():
     command = [sys.executable, "-c", "import sys, sageattn256; print(*sys.modules)"]
     loaded = subprocess.check_output(command, cwd=ROOT, text=True).split()
-    assert "sageattn256.attention" in loaded
+    assert "sageattn256.ops" in loaded
     assert not {"sageattn256.bench", "sageattn256.cli"} & set(loaded)

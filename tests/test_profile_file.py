@@ -8,8 +8,8 @@ import pytest
 import torch
 from tiny_models import tiny
 
+from sageattn256.core.recipe import PRECISIONS, Precision
 from sageattn256.profile import Call, Denoiser, Profile, ProfileError, as_profile
-from sageattn256.recipe import PRECISIONS, Precision
 
 A, B = "model.joint_transformer_blocks.0.attn", "model.single_transformer_blocks.0.attn"
 

@@ -10,10 +10,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sageattn256 import arguments, recipe
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
-from sageattn256.problem import Tensors
+from sageattn256.core import recipe
+from sageattn256.core.problem import Tensors
+from sageattn256.ops import checks
 
 
 def steps(
@@ -29,9 +30,9 @@ def steps(
     """The launches of a call with two heads."""
     shape = (tokens, 2, head_dim) if packed else (1, 2, tokens, head_dim)
     x = torch.empty(shape, dtype=dtype)
-    layout, sequences = (arguments.PACKED, (1, tokens, tokens)) if packed else ("HND", None)
+    layout, sequences = (checks.PACKED, (1, tokens, tokens)) if packed else ("HND", None)
     starts = torch.tensor([0, tokens], dtype=torch.int32) if packed else None
-    problem = arguments.describe(x, x, x, mask, layout, False, None, sequences, True)
+    problem = checks.describe(x, x, x, mask, layout, False, None, sequences, True)
     width = recipe.padded_head_dim(head_dim)
     tiles = tiles or choose_tiles(capability, width, precision, mask is not None)
     return list(

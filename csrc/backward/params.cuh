@@ -1,5 +1,5 @@
 // The one argument of the backward kernels, and what their pre-pass leaves for the three passes.
-// sageattn256/backends/reference_backward.py states the algorithm.
+// sageattn256/backends/reference/backward.py states the algorithm.
 #pragma once
 #include "params.cuh"
 #include "ptx/bfloat_pairs.cuh"

@@ -1,5 +1,5 @@
 // The variant being compiled, and the one argument of the kernels that select for `density`.
-// sageattn256/backends/cuda/selection.py defines the macros, and backends/sparsity.py explains
+// sageattn256/backends/cuda/sparse.py defines the macros, and core/sparsity.py explains
 // them.
 #pragma once
 #include "ptx/sync.cuh"
@@ -79,7 +79,7 @@ struct SelectionArguments {
 
 static_assert(sizeof(SelectionArguments) == PARAMS_BYTES && sizeof(Sample) == SAMPLE_BYTES &&
                   sizeof(Directions) == DIRECTIONS_BYTES,
-              "selection.py disagrees about a size");
+              "sparse.py disagrees about a size");
 
 // Pooled keys lie in the order in which a warp loads 32 of them by 32 channels for a Product.
 DEVICE u32 pooled_offset(u32 pool, u32 channel) {

@@ -10,10 +10,10 @@ from typing import Any
 
 import folder_paths
 
-from sageattn256 import cures
 from sageattn256.integrations.comfyui import tune_comfyui
 from sageattn256.tuning.result import TunedProfile
 from sageattn256.tuning.tuner import DEFAULT_MAX_ERROR
+from sageattn256.utils import hints
 
 from .host import CATEGORY, FOLDER, Panel
 
@@ -118,7 +118,7 @@ def _stem(name: str) -> str:
 def _check_can_save(folder: Path) -> None:
     """Before the sampling, which may take many minutes."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError(f"the picture needs matplotlib: {cures.pip('install', 'matplotlib')}")
+        raise ImportError(f"the picture needs matplotlib: {hints.pip('install', 'matplotlib')}")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (probe := folder / f".{uuid.uuid4().hex}").touch()

@@ -8,10 +8,11 @@ from functools import cache, partial
 
 import torch
 
-from .. import architectures, cures, recipe
+from ..core import architectures, recipe
+from ..core.problem import BackwardLaunch, Launch, Problem
+from ..core.recipe import Precision
 from ..errors import SetupError, UnsupportedError
-from ..problem import BackwardLaunch, Launch, Problem
-from ..recipe import Precision
+from ..utils import hints
 from . import selfcheck
 
 
@@ -50,7 +51,7 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
         return (
             None
             if _has_triton()
-            else SetupError(f"backend 'triton' needs Triton. Run: {cures.install_triton()}")
+            else SetupError(f"backend 'triton' needs Triton. Run: {hints.install_triton()}")
         )
     architecture = architectures.ARCHITECTURES.get(capability)
     if architecture is None or name not in architecture.backends:
@@ -175,7 +176,7 @@ def prepare_backward(
 ) -> BackwardLaunch:
     """`prepare` for the backward pass of a call that `check_backward` has passed."""
     if name == "reference":
-        from . import reference_backward
+        from .reference import backward as reference_backward
 
         return reference_backward.prepare(problem, gradient_problem)
     from .cuda import backward

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from ..problem import OPERANDS, Launch, Problem, Tensors, views
+from ..core.problem import OPERANDS, Launch, Problem, Tensors, views
 
 MAX_WORKSPACE = 256 * 2**20  # bytes; one KV head may need more
 

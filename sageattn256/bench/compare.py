@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from ..accuracy import exact_attention, relative_error
 from ..capture import Capture
+from ..core.accuracy import exact_attention, relative_error
 from .contenders import Contender
 from .settings import Row
 from .timing import RUN_MS, describe, surviving

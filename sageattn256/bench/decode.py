@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..decode import decode_attention, plan_decode
-from ..table import render
+from ..utils.table import render
 from .contenders import flash3_module
 from .timing import Call, interleaved
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ..capture import Capture
-from ..table import render
+from ..utils.table import render
 from .compare import compare
 from .contenders import OURS, TORCH, ours, torch_default
 from .reports import brief, number

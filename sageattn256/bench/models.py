@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..accuracy import relative_error
+from ..core.accuracy import relative_error
 from ..integrations.diffusers import patch_diffusers
-from ..table import render
-from ..timing import synchronize
+from ..utils.table import render
+from ..utils.timing import synchronize
 from .families import FAMILIES, Family, Inputs
 from .routing import DEFAULT, EFFICIENT, held_to
 from .settings import Row, Settings

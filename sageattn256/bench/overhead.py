@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from .. import backends, scaled_dot_product_attention
-from ..table import render
+from ..utils.table import render
 from .contenders import TORCH, Attend, like_torch, ours, torch_default
 from .settings import Row, Settings
 from .shapes import AURAFLOW, MODELS, Shape

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
-from ..files import replacing
+from ..utils.files import replacing
 from .results import Results
 from .settings import Row
 from .sparse import by_density

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ..table import render
+from ..utils.table import render
 from .contenders import OURS, TORCH
 from .settings import Row
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ..files import replacing
+from ..utils.files import replacing
 from .contenders import is_ours
 from .settings import Row
 from .suites import SUITES

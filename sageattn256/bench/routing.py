@@ -18,8 +18,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import router, scaled_dot_product_attention
 from ..capture import Capture
 from ..router import store
-from ..table import render
-from ..timing import synchronize
+from ..utils.table import render
+from ..utils.timing import synchronize
 from .compare import compare
 from .contenders import TORCH, Contender, like_torch, ours, torch_default
 from .reports import failure, number

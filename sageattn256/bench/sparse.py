@@ -11,7 +11,7 @@ from itertools import product
 import torch
 
 from ..capture import Capture
-from ..table import render
+from ..utils.table import render
 from .compare import compare
 from .contenders import KITCHEN, OURS, TORCH, Attend, Contender, ours, torch_default
 from .reports import brief, by_contender, number

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from .. import backends
-from ..architectures import ARCHITECTURES
-from ..recipe import HEAD_DIMS, Precision
+from ..core.architectures import ARCHITECTURES
+from ..core.recipe import HEAD_DIMS, Precision
 from .compare import SHORT_RUNS, compare
 from .contenders import OURS, TORCH, Contender, ours, peers, torch_default, torch_flash
 from .settings import Row, Settings

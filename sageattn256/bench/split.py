@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ..table import render
+from ..utils.table import render
 from .contenders import Attend, ours
 from .reports import number
 from .settings import Row, Settings

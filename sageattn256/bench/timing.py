@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from ..timing import RUN_MS, Call, interleaved, synchronize, wall_ms
+from ..utils.timing import RUN_MS, Call, interleaved, synchronize, wall_ms
 
 
 def surviving(

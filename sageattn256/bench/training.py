@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..accuracy import exact_attention, relative_error
 from ..capture import Capture
-from ..table import render
+from ..core.accuracy import exact_attention, relative_error
+from ..utils.table import render
 from .contenders import OURS, TORCH, Contender, ours, torch_default, torch_flash
 from .masks import IDEOGRAM, two_segments
 from .reports import failure, number

@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 
 from ..capture import Capture
-from ..recipe import HEAD_DIMS
-from ..table import render
+from ..core.recipe import HEAD_DIMS
+from ..utils.table import render
 from .compare import SHORT_RUNS, compare
 from .contenders import OURS, TORCH, ours, torch_default
 from .reports import brief, number

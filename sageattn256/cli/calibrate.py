@@ -7,9 +7,8 @@ from functools import partial
 import torch
 from tqdm import tqdm
 
-from .. import __version__, arguments, backends, recipe
-from ..architectures import ARCHITECTURES
-from ..backends import cuda, fingerprint, selfcheck
+from .. import __version__, backends
+from ..backends import cuda, selfcheck
 from ..backends.cuda import calibration
 from ..backends.cuda.configuration import Configuration, candidates
 from ..backends.cuda.variants import Variant, variant_for
@@ -19,12 +18,15 @@ from ..bench.reports import number
 from ..bench.shapes import AURAFLOW, Shape
 from ..bench.timing import surviving
 from ..capture import Capture
+from ..core import recipe
+from ..core.architectures import ARCHITECTURES
+from ..core.problem import Problem, Tensors
+from ..core.recipe import Precision
 from ..errors import SelfCheckError, UnsupportedError
-from ..problem import Problem, Tensors
-from ..recipe import Precision
-from ..runtime import cache, nvrtc
-from ..table import render
-from ..timing import Call
+from ..ops import checks
+from ..runtime import cache, fingerprint, nvrtc
+from ..utils.table import render
+from ..utils.timing import Call
 from .compile import build_all
 from .options import CommandError, add_device_argument, add_jobs_argument
 
@@ -128,7 +130,7 @@ def _keep(device: torch.device, width: int, config: Configuration | None) -> Non
 
 def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
     """A trial of each configuration that fits, and torch's time."""
-    problem = arguments.describe(case.q, case.k, case.v, None, "HND", False, None, None, True)
+    problem = checks.describe(case.q, case.k, case.v, None, "HND", False, None, None, True)
     assert problem is not None
     variants = _that_fit(problem)
     out = torch.empty_like(case.q)

@@ -11,10 +11,10 @@ from typing import NamedTuple, Protocol
 import torch
 from tqdm import tqdm
 
-from ..architectures import ARCHITECTURES, TARGETS
 from ..backends.cuda.backward_variants import backward_variants
-from ..backends.cuda.selection import selection_variants
+from ..backends.cuda.sparse import selection_variants
 from ..backends.cuda.variants import variants
+from ..core.architectures import ARCHITECTURES, TARGETS
 from ..runtime import cache, nvrtc
 from .options import CommandError, add_jobs_argument
 

@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from .. import backends, patch_diffusers
-from ..files import replacing
+from ..utils.files import replacing
 from .options import CommandError, output_of_type
 from .pipelines import add_model_arguments, generate, load_pipeline
 

@@ -5,8 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from .. import cures
 from ..errors import SelfCheckError, SetupError
+from ..utils import hints
 from .options import CommandError
 
 COMMANDS = {
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if not (packages := PACKAGES_OF_MODULE.get(error.name or "")):
             raise
-        message = f"this needs {error.name}. Run: {cures.pip('install', *packages)}"
+        message = f"this needs {error.name}. Run: {hints.pip('install', *packages)}"
     except KeyboardInterrupt:
         return 130
     print(f"error: {message}", file=sys.stderr)

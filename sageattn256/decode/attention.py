@@ -4,8 +4,8 @@ from types import ModuleType
 
 import torch
 
-from .. import cures
 from ..errors import SetupError
+from ..utils import hints
 from . import arguments, reference
 from .plan import DecodePlan, empty_plan
 
@@ -17,7 +17,7 @@ def _implementation(device: torch.device) -> ModuleType:
         from . import launch
     except ModuleNotFoundError as error:
         raise SetupError(
-            f"decode on a GPU needs Triton ({error}). Run: {cures.install_triton()}"
+            f"decode on a GPU needs Triton ({error}). Run: {hints.install_triton()}"
         ) from error
     return launch
 

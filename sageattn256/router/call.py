@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from .. import backends, sdpa
-from ..architectures import Capability
-from ..arguments import unsupported
+from .. import backends
+from ..core.architectures import Capability
+from ..core.recipe import HEAD_DIMS, Precision
 from ..errors import SetupError, UnsupportedError
-from ..recipe import HEAD_DIMS, Precision
-from ..tracing import trace_time
+from ..ops.checks import unsupported
+from ..utils.tracing import trace_time
+from . import sdpa
 
 # `sageattn`'s backend, qk_dtype, pv_dtype and pv_accum_dtype
 Options = tuple[str | None, str | None, str | None, str | None]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..tracing import replaced
+from ..utils.tracing import replaced
 from . import tables
 from .call import Call, Request, Target
 

@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import sdpa
-from ..environment import is_on
 from ..errors import SelfCheckError, UnsupportedError
-from ..timing import interleaved, mean_ms
-from ..tracing import is_recorded
-from . import store
+from ..utils.environment import is_on
+from ..utils.timing import interleaved, mean_ms
+from ..utils.tracing import is_recorded
+from . import sdpa, store
 from .call import Call, Options, Request, Target, describe
 from .decision import Timing, why_dense
 from .run import Attend, forward_and_backward, quantized

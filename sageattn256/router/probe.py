@@ -5,7 +5,7 @@ Neither a compiled graph nor a backward pass can fall back once it runs.
 
 import torch
 
-from .. import sdpa
+from . import sdpa
 from .call import Call, Mask, Options, Request, padded
 from .decision import Route
 from .run import forward_and_backward, quantized

@@ -10,17 +10,16 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from .. import sdpa
+from ..core.recipe import Precision, check_options
 from ..errors import SelfCheckError, UnsupportedError
-from ..recipe import Precision, check_options
-from ..sdpa import cudnn_enabled, flash_enabled
-from ..stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
-from ..tracing import replaced
-from . import measure, probe, traced
+from ..utils.tracing import replaced
+from . import measure, probe, sdpa, traced
 from .call import USUAL, Options, Request, describe, find_target
 from .decision import SLOWER, Route, decide
 from .measure import TORCH, Rival
 from .run import Run, quantized, report_broken, runner
+from .sdpa import cudnn_enabled, flash_enabled
+from .stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
 
 MEMO_SIZE = 1024
 NO_SHAPE = "nested or 1-D tensors"

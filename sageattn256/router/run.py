@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from .. import operator, sdpa
-from ..attention import sageattn
 from ..errors import SelfCheckError
-from ..tracing import is_recorded
+from ..ops import forward
+from ..ops.attention import sageattn
+from ..utils.tracing import is_recorded
+from . import sdpa
 from .call import Options, Request
 from .decision import BROKEN, Route
 
@@ -63,7 +64,7 @@ def runner(tensors: sdpa.Tensors, causal: bool, request: Request, options: Optio
         if is_recorded() or not (scale is None or type(scale) is float):
             return in_general(tensors, scale)
         q, k, v, mask = tensors
-        return operator.run(
+        return forward.run(
             q, k, v, mask, None, None, 0, 0, "HND", causal, scale, False, backend, qk, pv, accum
         )[0]
 

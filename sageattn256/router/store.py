@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from ..backends import fingerprint
 from ..runtime import cache as disk
+from ..runtime import fingerprint
 from .call import Call, Request, Target
 from .decision import Timing
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..tracing import replaced
+from ..utils.tracing import replaced
 from .call import Call, Target
 
 

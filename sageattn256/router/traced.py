@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..errors import SelfCheckError
-from ..tracing import replaced, trace_time
+from ..utils.tracing import replaced, trace_time
 from . import measure, probe
 from .call import Call, Mask, Options, Request, Target
 from .decision import BROKEN, Route, Timing, decide

@@ -7,7 +7,7 @@ import uuid
 from functools import cache
 from pathlib import Path
 
-from ..files import InUseError, replacing
+from ..utils.files import InUseError, replacing
 
 CURE = "set SAGEATTN256_CACHE in the environment to a folder that you can write"
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import torch
 
-from .. import cures
 from ..errors import SetupError
+from ..utils import hints
 
 _CHOICE = "SAGEATTN256_NVRTC"
 if sys.platform == "win32":
@@ -36,7 +36,7 @@ def load() -> ctypes.CDLL:
         except OSError as problem:
             causes.append(str(problem))
     package = "nvidia-cuda-nvrtc-cu12" if _majors() == ["12"] else "nvidia-cuda-nvrtc"
-    install = f"run: {cures.pip('install', package)}"
+    install = f"run: {hints.pip('install', package)}"
     raise SetupError(f"NVRTC does not load ({causes[0]}); {cure(install)}")
 
 

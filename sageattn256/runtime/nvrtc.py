@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from .. import cures
 from ..errors import SetupError
+from ..utils import hints
 from . import cache as disk
 from . import libnvrtc
 
@@ -65,7 +65,7 @@ def require(needed: tuple[int, int], subject: str) -> None:
 
 def _too_old(found: tuple[int, int], needed: tuple[int, int], subject: str) -> str:
     have, need = ("{}.{}".format(*release) for release in (found, needed))
-    cure = libnvrtc.cure(cures.install_torch(f"a torch built for CUDA {need} or later"))
+    cure = libnvrtc.cure(hints.install_torch(f"a torch built for CUDA {need} or later"))
     return f"{subject} needs NVRTC {need}, and this is {have}; {cure}"
 
 

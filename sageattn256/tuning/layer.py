@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..core.recipe import Precision
 from ..profile import EXACT, spell
-from ..recipe import Precision
 
 # A choice may use this share of the budget: on DDPM, a layer's largest error differs by about
 # half from one seed to another.

@@ -9,17 +9,17 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from .. import backends, sdpa
-from ..accuracy import exact_attention, relative_error
-from ..attention import sageattn
+from .. import backends
 from ..capture import Capture
+from ..core.accuracy import exact_attention, relative_error
+from ..core.recipe import Precision
 from ..errors import SelfCheckError, UnsupportedError
-from ..integrations.steps import Steps
+from ..ops.attention import sageattn
 from ..profile import EXACT
-from ..recipe import Precision
-from ..router import Router
+from ..router import Router, sdpa
 from ..router.run import report_broken
-from ..timing import interleaved
+from ..router.steps import Steps
+from ..utils.timing import interleaved
 from .layer import DENSITIES, Choice, Layer, Sparse
 from .survey import Kind, Sdpa
 

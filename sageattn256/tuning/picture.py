@@ -7,8 +7,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
 
-from ..files import replacing
 from ..profile import EXACT
+from ..utils.files import replacing
 from .layer import BUDGET_SHARE, PORTABLE, Choice, Layer, Sparse, qualifies
 
 CHOSEN, QUALIFIES, NO_ROOM, OVER, EMPTY = "#2166ac", "#d1e5f0", "#fee8a8", "#f4a582", "0.93"

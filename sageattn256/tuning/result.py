@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ..capture import Capture
 from ..profile import EXACT, Profile
-from ..table import render
+from ..utils.table import render
 from .layer import BUDGET_SHARE, Choice, Layer, Sparse
 
 

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from tqdm.auto import tqdm
 
+from ..core.recipe import check_options
 from ..integrations.diffusers.hooks import denoisers, intercept
 from ..integrations.diffusers.text import text_finder
 from ..profile import Denoiser
-from ..recipe import check_options
 from .layer import Layer, Sparse
 from .measure import Measurer, spread
 from .result import TunedProfile

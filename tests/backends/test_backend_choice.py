@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sageattn256 import SetupError, UnsupportedError, backends
-from sageattn256.recipe import BACKENDS, PRECISIONS, Precision
+from sageattn256.core.recipe import BACKENDS, PRECISIONS, Precision
 from sageattn256.runtime import driver
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")

@@ -6,10 +6,11 @@ import pytest
 import torch
 from support import assert_close, coin, every_kernel, qkv
 
-from sageattn256 import arguments, operator, sageattn_varlen
-from sageattn256.accuracy import exact_attention
+from sageattn256 import sageattn_varlen
 from sageattn256.backends import head_groups
-from sageattn256.problem import Tensors, views
+from sageattn256.core.accuracy import exact_attention
+from sageattn256.core.problem import Tensors, views
+from sageattn256.ops import checks, forward
 
 
 def bytes_for(heads_that_fit):
@@ -17,7 +18,7 @@ def bytes_for(heads_that_fit):
 
 
 def described(q, k, v, mask=None):
-    return arguments.describe(q, k, v, mask, "HND", False, None, None, True)
+    return checks.describe(q, k, v, mask, "HND", False, None, None, True)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_groups_give_the_whole_calls_result(fit, mask_shape):
 def one_head_at_a_time():
     with (
         mock.patch.object(head_groups, "MAX_WORKSPACE", 1),
-        mock.patch.object(operator, "_prepared", {}),
+        mock.patch.object(forward, "_prepared", {}),
     ):
         yield
 

@@ -9,14 +9,14 @@ import torch
 from sparse_support import attend_selected, clustered
 from support import Backend, coin
 
-from sageattn256 import arguments
-from sageattn256.accuracy import exact_attention, relative_error
-from sageattn256.architectures import ARCHITECTURES
-from sageattn256.backends import reference_sparse
-from sageattn256.backends.cuda.selection import Selector
+from sageattn256.backends.cuda.sparse import Selector
 from sageattn256.backends.cuda.variants import variant_for
-from sageattn256.backends.sparsity import POOL, Selection, Sparsity
-from sageattn256.recipe import Precision
+from sageattn256.backends.reference import sparse
+from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.core.architectures import ARCHITECTURES
+from sageattn256.core.recipe import Precision
+from sageattn256.core.sparsity import POOL, Selection, Sparsity
+from sageattn256.ops import checks
 
 SCALE = 0.125
 every_tile = pytest.mark.parametrize("tiles", [(192, 128), (128, 64), (128, 32), (64, 64)], ids=str)
@@ -24,12 +24,12 @@ every_tile = pytest.mark.parametrize("tiles", [(192, 128), (128, 64), (128, 32),
 
 @pytest.fixture(params=["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
 def select(request):
-    return reference_sparse.select if request.param == "reference" else select_by_kernels
+    return sparse.select if request.param == "reference" else select_by_kernels
 
 
 def select_by_kernels(q, k, v, mask, scale, wanted):
     q, k, v, mask = map(Backend("mma").put, (q, k, v, mask))
-    problem = arguments.describe(q, k, v, mask, "HND", False, scale, None, aligned=True)
+    problem = checks.describe(q, k, v, mask, "HND", False, scale, None, aligned=True)
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(q.device)]
     variant = variant_for(problem, "mma", Precision(), gpu)
     config = replace(variant.config, cta_q=wanted.cta_q, cta_k=wanted.cta_k)
@@ -179,7 +179,7 @@ def test_given_their_order_the_kernels_pool_and_choose_as_torch_does(head_dim, t
     def halve(features, order, bounds, *_):
         return found.order.long(), bounds
 
-    with mock.patch.object(reference_sparse, "halve", halve):
-        expected = reference_sparse.select(*call)
+    with mock.patch.object(sparse, "halve", halve):
+        expected = sparse.select(*call)
     torch.testing.assert_close(found[1:4], expected[1:4], atol=0.02, rtol=0.02)
     assert (found.chosen != expected.chosen).float().mean() < 0.03

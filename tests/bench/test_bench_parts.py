@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from sageattn256 import timing
-from sageattn256.accuracy import exact_attention
 from sageattn256.bench import masks
 from sageattn256.bench.compare import operations, sampled_error
 from sageattn256.bench.overhead import extra_bytes
 from sageattn256.bench.shapes import Shape
 from sageattn256.bench.split import Kernel, divide, report
 from sageattn256.capture import Capture
-from sageattn256.table import render
+from sageattn256.core.accuracy import exact_attention
+from sageattn256.utils import timing
+from sageattn256.utils.table import render
 
 CPU = torch.device("cpu")
 

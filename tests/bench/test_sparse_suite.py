@@ -6,12 +6,12 @@ import pytest
 import torch
 from sparse_support import clustered
 
-from sageattn256 import timing
 from sageattn256.bench import plot, sparse
 from sageattn256.bench.results import Results
 from sageattn256.bench.settings import Settings
 from sageattn256.bench.shapes import Shape
 from sageattn256.capture import Capture
+from sageattn256.utils import timing
 
 CPU = torch.device("cpu")
 

@@ -4,12 +4,12 @@ import torch
 from gradient_support import ORDINARY, exact
 from support import coin
 
-from sageattn256 import timing
 from sageattn256.bench import training
 from sageattn256.bench.contenders import ours, torch_default
 from sageattn256.bench.results import Results
 from sageattn256.bench.settings import Settings
 from sageattn256.bench.shapes import Shape
+from sageattn256.utils import timing
 
 CPU = torch.device("cpu")
 

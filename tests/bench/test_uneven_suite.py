@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from sageattn256 import timing
 from sageattn256.bench import uneven
 from sageattn256.bench.settings import Settings
 from sageattn256.bench.shapes import Shape
+from sageattn256.utils import timing
 
 CPU = torch.device("cpu")
 

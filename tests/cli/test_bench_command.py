@@ -8,13 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from sageattn256 import timing
 from sageattn256.bench import contenders
 from sageattn256.bench.compare import compare
 from sageattn256.bench.results import Results
 from sageattn256.bench.suites import SUITES
 from sageattn256.capture import Capture
-from sageattn256.recipe import PRECISIONS
+from sageattn256.core.recipe import PRECISIONS
+from sageattn256.utils import timing
 
 BENCH = "bench --device cpu --json out.json"
 SHAPE = "--shape 1,2,130,64"

@@ -6,15 +6,18 @@ import pytest
 import torch
 from support import coin, qkv
 
-from sageattn256 import SelfCheckError, arguments, backends, operator, sageattn
-from sageattn256.architectures import ARCHITECTURES
-from sageattn256.backends import cuda, fingerprint, reference, selfcheck
+from sageattn256 import SelfCheckError, backends, sageattn
+from sageattn256.backends import cuda, reference, selfcheck
 from sageattn256.backends.cuda import calibration
 from sageattn256.backends.cuda.configuration import candidates
 from sageattn256.bench.shapes import Shape
-from sageattn256.cli import calibrate, in_force
+from sageattn256.cli import calibrate
 from sageattn256.cli.compile import Outcome
-from sageattn256.recipe import Precision
+from sageattn256.cli.doctor import in_force
+from sageattn256.core.architectures import ARCHITECTURES
+from sageattn256.core.recipe import Precision
+from sageattn256.ops import checks, forward
+from sageattn256.runtime import fingerprint
 
 CPU = torch.device("cpu")
 CALIBRATE = "calibrate --device cpu --head-dim 64"
@@ -58,7 +61,7 @@ def card(monkeypatch):
 
 def in_use(name="mma", mask=None, precision=Precision()):  # noqa: B008
     calibration.stored.cache_clear()
-    problem = arguments.describe(*qkv(), mask, "HND", False, None, None, True)
+    problem = checks.describe(*qkv(), mask, "HND", False, None, None, True)
     return cuda.variant_in_force(name, problem, precision).config
 
 
@@ -135,11 +138,11 @@ def test_the_doctor_shows_what_is_in_force(card, monkeypatch):
 
 @pytest.mark.gpu
 def test_every_candidate_passes_on_this_gpu_and_the_kept_one_serves(command, monkeypatch):
-    monkeypatch.setattr(operator, "_prepared", {})
+    monkeypatch.setattr(forward, "_prepared", {})
     status, out, _ = command("calibrate --head-dim 64")
     assert status == 0, out
     q, k, v = (x.cuda() for x in qkv())
-    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
     config = cuda.variant_in_force("mma", problem, Precision()).config
     assert [line for line in out.splitlines() if f"| {config} " in line and "kept" in line]
     assert sageattn(q, k, v, backend="mma").isfinite().all()

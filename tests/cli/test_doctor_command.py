@@ -4,7 +4,7 @@ import pytest
 
 from sageattn256 import SetupError, sageattn
 from sageattn256.bench import contenders
-from sageattn256.cli import installation
+from sageattn256.cli.doctor import installation
 
 DOCTOR = "doctor --device cpu"
 
@@ -12,7 +12,7 @@ DOCTOR = "doctor --device cpu"
 @pytest.fixture(autouse=True)
 def only_the_reference(monkeypatch, tmp_path):
     """Whether or not this process has Triton's interpreter, or the machine an NVIDIA driver."""
-    monkeypatch.setattr("sageattn256.cli.selftest.BACKENDS", ("hopper", "reference"))
+    monkeypatch.setattr("sageattn256.cli.doctor.selftest.BACKENDS", ("hopper", "reference"))
     monkeypatch.setattr(installation.shutil, "which", lambda name: None)
 
 
@@ -47,7 +47,7 @@ def test_each_fault_of_the_installation_comes_with_its_cure(command, monkeypatch
     monkeypatch.setattr(installation.shutil, "which", lambda name: name)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.version.cuda", None)
-    monkeypatch.setattr("sageattn256.cli.selftest.BACKENDS", ())
+    monkeypatch.setattr("sageattn256.cli.doctor.selftest.BACKENDS", ())
     status, out, _ = command(DOCTOR)
     assert status == 1 and "Problems found: 2" in out
     for cure in ("set SAGEATTN256_CACHE", "pip install the compiler", "CUDA build of torch"):

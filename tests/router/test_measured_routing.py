@@ -11,22 +11,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from sageattn256 import (
-    SelfCheckError,
-    SetupError,
-    backends,
-    operator,
-    sageattn,
-    scaled_dot_product_attention,
-)
-from sageattn256 import stats as stats_module
-from sageattn256.recipe import Precision
+from sageattn256 import SelfCheckError, SetupError, backends, sageattn, scaled_dot_product_attention
+from sageattn256.core.recipe import Precision
+from sageattn256.ops import forward
 from sageattn256.router import SLOWER, Request, Rival, Router, call, forget, measure, run, tables
 from sageattn256.router import router as router_module
+from sageattn256.router import stats as stats_module
 from sageattn256.router.call import Call, Mask, Target
 from sageattn256.router.decision import BROKEN, Timing, decide
+from sageattn256.router.stats import Stats
 from sageattn256.runtime import cache
-from sageattn256.stats import Stats
 
 REAL_TIME, REAL_TARGET = measure._time, call._target
 H100 = Target("hopper", "int8/int8/fp32", capability=(9, 0))
@@ -204,7 +198,7 @@ class TestFailures:
     @pytest.fixture
     def broken(self, fake_gpu, monkeypatch):
         kernel = mock.Mock(side_effect=SelfCheckError("report this"))
-        monkeypatch.setattr(operator, "run", kernel)
+        monkeypatch.setattr(forward, "run", kernel)
         monkeypatch.setattr(measure, "_time", REAL_TIME)
         monkeypatch.setattr(measure, "QUICKEST_MS", 0)
         run._warn_once.cache_clear()

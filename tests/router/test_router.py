@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 from sageattn256 import UnsupportedError, router, sageattn, scaled_dot_product_attention
-from sageattn256.accuracy import relative_error
-from sageattn256.recipe import Precision
+from sageattn256.core.accuracy import relative_error
+from sageattn256.core.recipe import Precision
 from sageattn256.router import Router
 
 

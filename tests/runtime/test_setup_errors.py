@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from sageattn256 import SetupError, backends, cures
+from sageattn256 import SetupError, backends
 from sageattn256.runtime import driver, libnvrtc, nvrtc
+from sageattn256.utils import hints
 
 
 @pytest.fixture
@@ -46,7 +47,7 @@ def test_missing_nvrtc_names_the_package_that_suits_torch(monkeypatch, cuda, suf
     monkeypatch.setattr("torch.version.cuda", cuda)
     message = complaint(libnvrtc.load.__wrapped__)
     assert "absent-nvrtc-1" in message and "\n" not in message
-    assert message.endswith(cures.pip("install", f"nvidia-cuda-nvrtc{suffix}"))
+    assert message.endswith(hints.pip("install", f"nvidia-cuda-nvrtc{suffix}"))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_chosen_nvrtc_is_used_or_refused_but_never_replaced(tmp_path, monkeypa
 def test_old_nvrtc_names_both_versions(install):
     install(compiler=(12, 4), cuda=(13, 0))
     message = complaint()
-    assert "needs NVRTC 12.6, and this is 12.4" in message and cures.pip("install") in message
+    assert "needs NVRTC 12.6, and this is 12.4" in message and hints.pip("install") in message
 
 
 def test_a_gpu_that_nvrtc_predates_is_a_setup_error(install):

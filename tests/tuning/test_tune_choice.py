@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from sageattn256.recipe import Precision
+from sageattn256.core.recipe import Precision
 from sageattn256.tuning.layer import Layer
 
 INT8, FP8, FP16 = Precision(), Precision(pv="fp8"), Precision(pv="fp16")

@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from ...architectures import ARCHITECTURES, BY_TARGET, TURING
+from ...core.architectures import ARCHITECTURES, BY_TARGET, TURING
+from ...core.problem import Launch, Problem
+from ...core.recipe import Precision
 from ...errors import UnsupportedError
-from ...problem import Launch, Problem
-from ...recipe import Precision
 from ...runtime import nvrtc
 from .. import head_groups, selfcheck
 from . import calibration
-from .plan import Plan, workspace_bytes
+from .forward import Plan, workspace_bytes
 from .variants import Variant, variant_for
 
 

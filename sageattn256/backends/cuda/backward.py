@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from ...architectures import BY_TARGET
-from ...problem import BackwardLaunch, Problem, Tensors, views
-from ...recipe import Precision
+from ...core.architectures import BY_TARGET
+from ...core.problem import BackwardLaunch, Problem, Tensors, views
+from ...core.recipe import Precision
 from ...runtime import driver, nvrtc
 from .. import selfcheck
 from ..head_groups import groups
-from . import plan, variant_in_force
+from . import variant_in_force
 from .backward_variants import BackwardParams, BackwardVariant, backward_of
+from .forward import describe, lay_out, unmasked_words
 
 
 def prepare(
@@ -51,8 +52,8 @@ def describe(
     problem: Problem, gradient_problem: Problem, variant: BackwardVariant
 ) -> tuple[BackwardParams, int]:
     """The kernels' argument but for its pointers, and the size of the workspace."""
-    qk = plan.describe(problem, variant, sms=1)  # one SM splits no keys, and overlaps no pre-pass
-    end = plan.lay_out(qk, problem, variant)
+    qk = describe(problem, variant, sms=1)  # one SM splits no keys, and overlaps no pre-pass
+    end = lay_out(qk, problem, variant)
     p = BackwardParams(
         ov=qk,
         qk=qk,
@@ -128,7 +129,7 @@ class BackwardPlan:
         self._device = problem.device
         p, self._workspace_bytes = describe(problem, gradient_problem, variant)
         self._arguments = bytes(p)
-        self._words_to_clear = plan.unmasked_words(p.qk, variant) if p.qk.unmasked_cleared else 0
+        self._words_to_clear = unmasked_words(p.qk, variant) if p.qk.unmasked_cleared else 0
         index = problem.device.index
         overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
         self._chains = [

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ...architectures import BY_TARGET, KIB, Architecture
-from ...recipe import Precision
+from ...core.architectures import BY_TARGET, KIB, Architecture
+from ...core.recipe import Precision
 from ...runtime import nvrtc
 from .configuration import Configuration, Kernel, choose
 from .structs import Params, fields

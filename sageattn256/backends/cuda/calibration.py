@@ -9,10 +9,10 @@ from functools import cache
 
 import torch
 
-from ...problem import Problem
-from ...recipe import Precision
+from ...core.problem import Problem
+from ...core.recipe import Precision
 from ...runtime import cache as disk
-from .. import fingerprint
+from ...runtime import fingerprint
 from .configuration import Configuration
 
 Calibration = dict[int, Configuration]  # by padded head_dim

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ...architectures import TURING, Architecture
-from ...recipe import Precision
+from ...core.architectures import TURING, Architecture
+from ...core.recipe import Precision
 
 
 @dataclass(frozen=True)

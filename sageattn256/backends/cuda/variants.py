@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ... import architectures, recipe
-from ...architectures import ARCHITECTURES, Architecture
-from ...problem import Operand, Problem
-from ...recipe import Precision
+from ...core import architectures, recipe
+from ...core.architectures import ARCHITECTURES, Architecture
+from ...core.problem import Operand, Problem
+from ...core.recipe import Precision
+from ...core.sparsity import POOL
 from ...runtime import nvrtc
-from ..sparsity import POOL
 from .configuration import Configuration, Kernel, choose
 from .structs import Params
 

@@ -4,9 +4,9 @@ import torch
 import triton
 from torch.torch_version import TorchVersion
 
+from ...core.problem import Launch, Problem
+from ...core.recipe import Precision, padded_head_dim
 from ...errors import SetupError
-from ...problem import Launch, Problem
-from ...recipe import Precision, padded_head_dim
 from ..head_groups import bounded
 from .plan import Plan
 from .tiles import choose_tiles

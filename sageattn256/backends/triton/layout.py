@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...problem import Operand, Problem
+from ...core.problem import Operand, Problem
 
 _WIDE = tl.constexpr(2**32)
 NEVER_PACKED = 1  # Triton makes it a constant, and drops the code for packed sequences

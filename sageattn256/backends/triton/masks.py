@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ... import recipe
+from ...core import recipe
 from .formats import INF
 from .layout import (
     Sizes,

@@ -9,9 +9,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ... import recipe
-from ...problem import Operand, Problem, Tensors
-from ...recipe import Precision
+from ...core import recipe
+from ...core.problem import Operand, Problem, Tensors
+from ...core.recipe import Precision
 from .attention import attend
 from .layout import NEVER_PACKED, Sizes, Strided, has_vectors, sizes_of, strided
 from .masks import rank_unmasked_keys, unmasked_keys

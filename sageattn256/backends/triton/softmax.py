@@ -10,7 +10,7 @@ import math
 import triton
 import triton.language as tl
 
-from ... import recipe
+from ...core import recipe
 from .formats import ROUNDER, low_byte, round_to
 from .quantize import operand_order
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ... import recipe
+from ...core import recipe
 from .formats import FLOAT_MAX, INF, nearest, row_sizes
 from .layout import Sizes, Strided, decoded, first_channel, key_span, load_rows, plain, query_span
 from .masks import UnmaskedKeys, unmasked_offset

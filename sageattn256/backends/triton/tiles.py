@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ...architectures import Capability
-from ...recipe import Precision
+from ...core.architectures import Capability
+from ...core.recipe import Precision
 
 
 @dataclass(frozen=True)

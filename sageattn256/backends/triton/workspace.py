@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ... import recipe
-from ...problem import Problem
-from ...recipe import Precision
+from ...core import recipe
+from ...core.problem import Problem
+from ...core.recipe import Precision
 from . import statistics
 from .formats import STORAGE
 from .layout import opaque, tiles_per_head

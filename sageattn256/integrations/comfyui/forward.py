@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ..steps import nearest
+from ...router.steps import nearest
 from .text import text_tokens
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.recipe import Precision
 from ...profile import NOT_TUNED, Profile, as_profile
-from ...recipe import Precision
 from ...router import Router
-from ...stats import LEFT, Stats
-from ..steps import Steps, check_density
+from ...router.stats import LEFT, Stats
+from ...router.steps import Steps, check_density
 from .call import HostCall
 from .forward import Forward
 from .hooks import OUTSIDE, REPLACED, STOPPED, attach

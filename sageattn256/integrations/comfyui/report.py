@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...stats import KEPT, LEFT, QUANTIZED, Stats
+from ...router.stats import KEPT, LEFT, QUANTIZED, Stats
 from .hooks import NO_CALLS
 
 HOST = "ComfyUI"

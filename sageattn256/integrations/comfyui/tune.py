@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ...core.recipe import check_options
 from ...profile import Call, Denoiser
-from ...recipe import check_options
 from ...tuning.measure import Measurer, spread
 from ...tuning.result import TunedProfile
 from ...tuning.survey import Sdpa

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..steps import nearest
+from ...router.steps import nearest
 
 
 class Clock:

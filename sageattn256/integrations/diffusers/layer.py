@@ -7,7 +7,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from ...router import Request, Rival, Router
-from ...stats import LEFT
+from ...router.stats import LEFT
 from .scope import Attend
 
 BYPASSED = "the layer uses FlexAttention or another kernel, not torch's attention function"

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...router import TORCH
-from ...sdpa import needs_gradients
-from ...tracing import replaced
+from ...router.sdpa import needs_gradients
+from ...utils.tracing import replaced
 from . import scope
 from .layer import Layer
 from .text import NO_TEXT, Span

@@ -9,8 +9,8 @@ from torch import nn
 
 from ...profile import Profile, as_profile
 from ...router import USUAL, Request, Router
-from ...stats import Stats
-from ..steps import Steps, check_density
+from ...router.stats import Stats
+from ...router.steps import Steps, check_density
 from . import parallel
 from .clock import Clock, argument_reader
 from .hooks import Interception, denoisers

@@ -20,10 +20,9 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
-from ... import slot
-from ...router import TORCH, USUAL, Request, Rival, scaled_dot_product_attention
-from ...sdpa import cudnn_enabled, flash_enabled, torch_attention
-from ...stats import layer_family
+from ...router import TORCH, USUAL, Request, Rival, scaled_dot_product_attention, slot
+from ...router.sdpa import cudnn_enabled, flash_enabled, torch_attention
+from ...router.stats import layer_family
 
 
 class Attend:

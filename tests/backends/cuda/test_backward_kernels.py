@@ -16,16 +16,17 @@ from support import (
     qkv,
 )
 
-from sageattn256 import arguments, sageattn
-from sageattn256 import gradients as backward_operator
-from sageattn256.accuracy import relative_error
-from sageattn256.architectures import BY_TARGET
+from sageattn256 import sageattn
 from sageattn256.backends import head_groups, selfcheck
 from sageattn256.backends.cuda import backward
 from sageattn256.backends.cuda.backward_variants import backward_of
 from sageattn256.backends.cuda.variants import variant_for
+from sageattn256.core.accuracy import relative_error
+from sageattn256.core.architectures import BY_TARGET
+from sageattn256.core.recipe import Precision
 from sageattn256.errors import SelfCheckError
-from sageattn256.recipe import Precision
+from sageattn256.ops import backward as backward_operator
+from sageattn256.ops import checks
 from sageattn256.runtime import nvrtc
 
 both_kernels = on_backends("hopper", "mma")
@@ -37,7 +38,7 @@ every_card = pytest.mark.parametrize(
 
 
 def variant_of(name, card, inputs):
-    problem = arguments.describe(*inputs, None, "HND", False, None, None, True)
+    problem = checks.describe(*inputs, None, "HND", False, None, None, True)
     return problem, backward_of(variant_for(problem, name, Precision(), card), card)
 
 

@@ -9,14 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sageattn256 import arguments
-from sageattn256.architectures import ARCHITECTURES
 from sageattn256.backends import head_groups
-from sageattn256.backends.cuda import plan
+from sageattn256.backends.cuda import forward
 from sageattn256.backends.cuda.variants import variant_for, variants
 from sageattn256.bench.shapes import GRID, MODELS, WIDE
-from sageattn256.recipe import PRECISIONS, Precision
-from sageattn256.sparse_arguments import Sparse
+from sageattn256.core.architectures import ARCHITECTURES
+from sageattn256.core.recipe import PRECISIONS, Precision
+from sageattn256.ops import checks
+from sageattn256.ops.sparse import Sparse
 
 SMS = {
     "sm_75": 40,
@@ -42,11 +42,11 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def planned(kernel, q, k, mask=None, causal=False, sequences=None, precision=None):
     """A call's argument, variant and bytes of workspace."""
-    layout = arguments.PACKED if sequences else "HND"
-    problem = arguments.describe(q, k, k, mask, layout, causal, None, sequences, True)
+    layout = checks.PACKED if sequences else "HND"
+    problem = checks.describe(q, k, k, mask, layout, causal, None, sequences, True)
     variant = variant_for(problem, kernel[1], precision or Precision(), kernel[0])
-    p = plan.describe(problem, variant, SMS[variant.target])
-    return p, variant, plan.lay_out(p, problem, variant)
+    p = forward.describe(problem, variant, SMS[variant.target])
+    return p, variant, forward.lay_out(p, problem, variant)
 
 
 @st.composite
@@ -188,8 +188,8 @@ def test_a_models_call_gets_a_variant_that_is_checked_for_spills(kernel, head_di
 @pytest.mark.parametrize("shape", [(1, 40, 75_600, 128), (2, 24, 300_000, 128)], ids=str)
 def test_long_video_is_worked_through_in_256_mib(kernel, shape, density):
     x, sparse = meta(*shape), Sparse(density=density)
-    problem = arguments.describe(x, x, x, None, "HND", False, None, None, True, sparse)
+    problem = checks.describe(x, x, x, None, "HND", False, None, None, True, sparse)
     variant = variant_for(problem, kernel[1], Precision(), kernel[0])
-    size = partial(plan.workspace_bytes, variant=variant, sms=SMS[variant.target])
+    size = partial(forward.workspace_bytes, variant=variant, sms=SMS[variant.target])
     parts = [group.of_problem(problem) for group in head_groups.groups(problem, size)]
     assert 64 * 2**20 < max(map(size, parts)) <= 256 * 2**20

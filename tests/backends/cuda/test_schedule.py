@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sageattn256.backends.cuda.schedule import Work, schedule
-from sageattn256.recipe import HEAD_DIMS
+from sageattn256.core.recipe import HEAD_DIMS
 
 AURAFLOW = Work(kv_heads=24, blocks=840, keys=4_360, head_dim=256, sms=132, most_splits=200)
 FLUX = Work(kv_heads=24, blocks=576, keys=4_608, head_dim=128, sms=132, most_splits=140)

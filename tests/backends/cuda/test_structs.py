@@ -6,7 +6,7 @@ import pytest
 
 from sageattn256.backends.cuda import structs
 from sageattn256.backends.cuda.variants import variants
-from sageattn256.problem import Tensors
+from sageattn256.core.problem import Tensors
 from sageattn256.runtime import nvrtc
 
 

@@ -9,14 +9,17 @@ import triton.language as tl
 import triton_interpreter
 from support import additive, exact_lse, shifted
 
-from sageattn256 import UnsupportedError, arguments, recipe, sageattn, sageattn_varlen
-from sageattn256.accuracy import exact_attention, relative_error
-from sageattn256.backends import head_groups, reference
+from sageattn256 import UnsupportedError, sageattn, sageattn_varlen
+from sageattn256.backends import head_groups
 from sageattn256.backends import triton as backend
+from sageattn256.backends.reference import forward as reference
 from sageattn256.backends.triton import uncentred
 from sageattn256.backends.triton.plan import Plan
 from sageattn256.backends.triton.tiles import choose_tiles
-from sageattn256.problem import Tensors
+from sageattn256.core import recipe
+from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.core.problem import Tensors
+from sageattn256.ops import checks
 
 triton_interpreter.mend()
 
@@ -58,7 +61,7 @@ def test_each_precision_errs_as_the_reference_does(precision, poisoned_memory):
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
 def test_each_family_of_tiles_at_head_dim_256(capability, poisoned_memory):
     q, k, v = normal(head_dim=256)
-    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
     out, precision = torch.empty_like(q), recipe.Precision()
     Plan(problem, precision, choose_tiles(capability, 256, precision))(Tensors(q, k, v, out))
     assert relative_error(out, exact_attention(q, k, v)) < LIMITS["int8"]
@@ -98,7 +101,7 @@ def test_the_statistics_are_the_references():
     k[:, :, ::9] *= 100
     v *= torch.randn(300, 1).exp()
     mask = torch.rand(300) > 0.3
-    problem = arguments.describe(q, k, v, mask, "HND", False, None, None, True)
+    problem = checks.describe(q, k, v, mask, "HND", False, None, None, True)
     plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision(), True))
     for step in plan.steps(Tensors(q, k, v, torch.empty_like(q), None, mask)):
         step.kernel[step.grid](*step.arguments, **step.options)
@@ -117,7 +120,7 @@ def test_the_statistics_are_the_references():
 def test_queries_are_rounded_as_in_the_reference():
     q, k, v = normal(queries=1, keys=1, head_dim=80)
     q[..., 32:] = 0  # the first Hadamard block alone holds anything
-    problem = arguments.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
     plan = Plan(problem, recipe.Precision(), choose_tiles((8, 0), 128, recipe.Precision()))
     for step in plan.steps(Tensors(q, k, v, torch.empty_like(q))):
         step.kernel[step.grid](*step.arguments, **step.options)
@@ -190,7 +193,7 @@ def test_zeros_among_equal_values(rest):
 def test_one_kv_head_at_a_time_gives_the_same_bits(monkeypatch):
     q, k, v = normal(queries=5, keys=9, heads=4, kv_heads=2)
     mask = torch.rand(4, 5, 9) > 0.3
-    problem = arguments.describe(q, k, v, mask, "HND", False, None, None, True)
+    problem = checks.describe(q, k, v, mask, "HND", False, None, None, True)
     results = []
     for limit in (head_groups.MAX_WORKSPACE, 1):
         monkeypatch.setattr(head_groups, "MAX_WORKSPACE", limit)
@@ -259,7 +262,7 @@ def test_packed_sequences(causal, poisoned_memory):
 
 def test_unchecked_starts_are_clamped():
     q, k, v = (x[0].transpose(0, 1) for x in normal(20, 20))
-    problem = arguments.describe(q, k, v, None, arguments.PACKED, False, None, (2, 20, 20), True)
+    problem = checks.describe(q, k, v, None, checks.PACKED, False, None, (2, 20, 20), True)
     plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision()))
     starts = torch.tensor([-5, 10**9, 3], dtype=torch.int32)
     padded = torch.zeros(60, 1, 24, dtype=q.dtype)

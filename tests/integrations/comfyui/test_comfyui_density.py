@@ -5,9 +5,9 @@ import torch
 from comfyui_stand_in import PROMPT, Model, Net, stand_in  # noqa: F401
 
 from sageattn256 import sageattn
+from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import patch_comfyui
 from sageattn256.profile import Call, Denoiser, Profile
-from sageattn256.recipe import Precision
 
 TEXT = PROMPT.size(1)
 QKV = list(torch.randn(3, 1, 1, 640, 32, generator=torch.Generator().manual_seed(0)))

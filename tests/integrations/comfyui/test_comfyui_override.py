@@ -9,12 +9,12 @@ import torch
 from comfyui_stand_in import OWN, TORCH, Block, Model, attention_module, reading_the_slot, stand_in  # noqa: F401
 
 from sageattn256 import sageattn
-from sageattn256.accuracy import exact_attention, relative_error
+from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import SLOT, patch_comfyui, summary
 from sageattn256.profile import Call, Denoiser, Profile, ProfileError
-from sageattn256.recipe import Precision
 from sageattn256.router import Router
-from sageattn256.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
+from sageattn256.router.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
 
 
 def patched(model=None, **options):

@@ -7,9 +7,9 @@ import pytest
 import torch
 from comfyui_server import PACK, ROOT, STEPS, needs_comfyui, node, rows, serving, tuning_node
 
-from sageattn256.accuracy import relative_error
+from sageattn256.core.accuracy import relative_error
+from sageattn256.core.recipe import Precision
 from sageattn256.profile import Call, Denoiser, Profile
-from sageattn256.recipe import Precision
 
 RELEASED = ROOT / "tests" / "promises" / "released"
 NAMES = ["double_layers.0.attn", "single_layers.0.attn", "single_layers.1.attn"]

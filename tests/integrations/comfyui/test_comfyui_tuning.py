@@ -5,9 +5,9 @@ import torch
 from comfyui_stand_in import TORCH, Model, stand_in  # noqa: F401
 
 from sageattn256 import sageattn
+from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import patch_comfyui, tune_comfyui
 from sageattn256.profile import ProfileError
-from sageattn256.recipe import Precision
 from sageattn256.tuning import measure
 
 FIRST, SECOND = "diffusion_model.blocks.0", "diffusion_model.blocks.1"

@@ -7,9 +7,9 @@ from tiny_models import CALLS, Block, step, tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from sageattn256 import patch_diffusers, router, sageattn, scaled_dot_product_attention
-from sageattn256.accuracy import relative_error
+from sageattn256.core.accuracy import relative_error
+from sageattn256.core.recipe import Precision
 from sageattn256.profile import Profile
-from sageattn256.recipe import Precision
 from sageattn256.router import NO_GPU
 
 

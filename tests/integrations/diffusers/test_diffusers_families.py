@@ -8,10 +8,10 @@ from more_models import NAMES, any_model
 from tiny_models import CALLS, TINY, step
 
 from sageattn256 import patch_diffusers
-from sageattn256.accuracy import exact_attention, relative_error
 from sageattn256.bench import models
 from sageattn256.bench.families import Family
 from sageattn256.bench.settings import Settings
+from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.integrations.diffusers.hooks import intercept
 from sageattn256.router import NO_GPU
 

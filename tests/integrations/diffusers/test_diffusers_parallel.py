@@ -11,7 +11,7 @@ from diffusers import ContextParallelConfig
 from tiny_models import step, tiny
 
 from sageattn256 import UnsupportedError, patch_diffusers
-from sageattn256.accuracy import relative_error
+from sageattn256.core.accuracy import relative_error
 from sageattn256.profile import Profile
 from sageattn256.router import run
 

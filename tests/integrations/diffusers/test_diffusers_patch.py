@@ -19,9 +19,9 @@ from sageattn256 import (
     sageattn,
     scaled_dot_product_attention,
 )
+from sageattn256.core.recipe import Precision
 from sageattn256.integrations.diffusers.hooks import denoisers, intercept
 from sageattn256.profile import CHOSEN_EXACT, NOT_TUNED, Profile, ProfileError
-from sageattn256.recipe import Precision
 from sageattn256.router import call
 
 TORCHS = F.scaled_dot_product_attention

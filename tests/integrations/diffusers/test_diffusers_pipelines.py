@@ -10,7 +10,7 @@ from peft import LoraConfig
 from tiny_models import CALLS, step, tiny
 
 from sageattn256 import patch_diffusers
-from sageattn256.accuracy import relative_error
+from sageattn256.core.accuracy import relative_error
 
 STEPS = 2
 

@@ -8,9 +8,10 @@ import torch
 from more_models import NAMES, any_model
 from tiny_models import Block, step, tiny
 
-from sageattn256 import operator, patch_diffusers, sageattn
+from sageattn256 import patch_diffusers, sageattn
+from sageattn256.ops import forward
+from sageattn256.ops.sparse import Sparse
 from sageattn256.router import SLOWER, Router
-from sageattn256.sparse_arguments import Sparse
 
 X = torch.randn(1, 1, 600, 32, generator=torch.Generator().manual_seed(0))
 # These have their text in cross-attention, or a mask that rules `density` out.
@@ -21,7 +22,7 @@ NO_TEXT_FOUND = ("Wan 14B", "LTX-Video", "SDXL", "SD 1.5", "Ideogram 4", "Hunyua
 def kernel(monkeypatch):
     """Stands in for the operator, and notes what it is asked for."""
     noted = mock.Mock(side_effect=lambda q, *_: (torch.zeros_like(q), None))
-    monkeypatch.setattr(operator, "run", noted)
+    monkeypatch.setattr(forward, "run", noted)
     return noted
 
 

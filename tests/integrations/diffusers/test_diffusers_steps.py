@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from sageattn256 import patch_diffusers, sageattn
 from sageattn256.integrations.diffusers.patch import UNKNOWN_STEP
-from sageattn256.integrations.steps import EARLY, LATE, Steps
+from sageattn256.router.steps import EARLY, LATE, Steps
 
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
 QUANTIZED = sageattn(X, X, X)

@@ -12,17 +12,10 @@ from peft import LoraConfig
 from tiny_models import TINY, Block, tiny
 from torch.utils.checkpoint import checkpoint
 
-from sageattn256 import (
-    SelfCheckError,
-    UnsupportedError,
-    backends,
-    gradients,
-    patch_diffusers,
-    sageattn,
-)
-from sageattn256.accuracy import relative_error
+from sageattn256 import SelfCheckError, UnsupportedError, backends, patch_diffusers, sageattn
 from sageattn256.bench import models
 from sageattn256.bench.settings import Settings
+from sageattn256.core.accuracy import relative_error
 from sageattn256.integrations.diffusers.layer import INNER_CHECKPOINT
 from sageattn256.router import SLOWER, Rival, Router, measure
 from sageattn256.router.decision import BROKEN
@@ -159,7 +152,7 @@ def test_what_has_no_backward_pass_goes_to_torch():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_broken_backward_kernel_is_found_before_the_forward_pass(fake_gpu, monkeypatch, compiled):
     torch.compiler.reset()
-    monkeypatch.setattr(gradients, "_prepared", {})
+    monkeypatch.setattr("sageattn256.ops.backward._prepared", {})
     monkeypatch.setattr(backends, "prepare_backward", mock.Mock(side_effect=SelfCheckError("bad")))
     model = Block()
     with patch_diffusers(model, always=True, train=True) as patch:

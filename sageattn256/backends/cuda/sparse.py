@@ -1,0 +1,274 @@
+"""Launches the kernels in csrc/sparse, which order, pool and choose for `density`."""
+
+import ctypes
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ...core import recipe, sparsity
+from ...core.problem import Problem
+from ...core.sparsity import (
+    BINS,
+    DIRECTION_SAMPLES,
+    DIRECTIONS,
+    MOST_PART_SAMPLES,
+    Selection,
+    Sparsity,
+)
+from ...errors import UnsupportedError
+from ...runtime import driver, nvrtc
+from .structs import fields
+from .variants import Variant, dtype_name
+
+MOST_TOKENS = 2_000_000  # so that a head's tiles can be counted in 32 bits
+
+_THREADS = {"sample": 512, "project": 128, "pool": 128, "estimate": 128, "choose": 256}
+_MOST_THREADS = MOST_PART_SAMPLES // 2  # of a partition
+_ESTIMATE_ROWS = 8  # query blocks that a block takes
+_CHOOSE_TILES = 16  # a thread
+_CONSTANTS = (
+    "POOL",
+    "QUERY_STRIDE",
+    "DIRECTIONS",
+    "DIRECTION_SAMPLES",
+    "DIRECTION_ROUNDS",
+    "FEATURE_RMS",
+    "HALVING_ROUNDS",
+    "BINS",
+    "VARIANCE_POWER",
+    "VARIANCE_LIMIT",
+)
+_KERNELS = ("arrange", "find_directions", "halve", *_THREADS)
+
+
+class _Params(ctypes.Structure):
+    __slots__ = ()
+    _fields_ = fields("sparse/params.cuh", "SelectionArguments")
+
+
+def _sample_bytes(head_dim: int) -> int:
+    return (2 * DIRECTION_SAMPLES + 4) * head_dim + 16
+
+
+def _directions_bytes(head_dim: int) -> int:
+    return 2 * (DIRECTIONS + 1) * head_dim + 16
+
+
+@dataclass(frozen=True)
+class SelectionVariant:
+    """One cubin. It serves every precision and mask of the attention kernels with these tiles."""
+
+    target: str
+    head_dim: int  # padded
+    cta_q: int
+    cta_k: int
+    dtypes: tuple[torch.dtype, ...]  # of Q, K and V
+    aligned: bool
+
+    @classmethod
+    def serving(cls, variant: Variant) -> "SelectionVariant":
+        tiles = variant.config.cta_q, variant.config.cta_k
+        return cls(variant.target, variant.head_dim, *tiles, variant.dtypes, variant.aligned)
+
+    def __str__(self) -> str:
+        dtypes = "+".join(dict.fromkeys(map(dtype_name, self.dtypes)))
+        name = f"{self.target} select d{self.head_dim} {self.cta_q}x{self.cta_k} {dtypes}"
+        return name if self.aligned else f"{name} unaligned"
+
+    @property
+    def default(self) -> bool:
+        return self.aligned and torch.float32 not in self.dtypes
+
+    def build(self) -> nvrtc.Binary:
+        defines = {
+            "HEAD_DIM": self.head_dim,
+            "CTA_Q": self.cta_q,
+            "CTA_K": self.cta_k,
+            **{f"{x}_TYPE": dtype_name(t) for x, t in zip("QKV", self.dtypes, strict=True)},
+            "ALIGNED": int(self.aligned),
+            **{name: getattr(sparsity, name) for name in _CONSTANTS},
+            "SAMPLE_JITTER": recipe.SAMPLE_JITTER,
+            "OUTLIER_LOG2": recipe.OUTLIER_LOG2,
+            "COMMON_TILE": math.lcm(self.cta_q, self.cta_k),
+            **{f"{kernel.upper()}_THREADS": count for kernel, count in _THREADS.items()},
+            "MOST_THREADS": _MOST_THREADS,
+            "ESTIMATE_ROWS": _ESTIMATE_ROWS,
+            "CHOOSE_TILES": _CHOOSE_TILES,
+            "PARAMS_BYTES": ctypes.sizeof(_Params),
+            "SAMPLE_BYTES": _sample_bytes(self.head_dim),
+            "DIRECTIONS_BYTES": _directions_bytes(self.head_dim),
+        }
+        options = [f"{name}={value}" for name, value in defines.items()]
+        return nvrtc.build("sparse/select.cu", self.target, options)
+
+
+def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
+    """Those that serve these attention kernels at the default precision."""
+    usual = (variant for variant in attention if variant.precision == recipe.Precision())
+    return list(dict.fromkeys(map(SelectionVariant.serving, usual)))
+
+
+@cache
+def _functions(variant: SelectionVariant, device: int) -> dict[str, ctypes.c_void_p]:
+    partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
+    return driver.load(variant.build().cubin, device, dict.fromkeys(_KERNELS, 0) | partitioning)
+
+
+def _partition_bytes(threads: int) -> int:
+    return 4 * BINS * (1 + threads // 32)
+
+
+def _padded_pools(wanted: Sparsity) -> int:
+    return 32 * math.ceil(wanted.pools / 32)
+
+
+def _heap_size(wanted: Sparsity) -> int:
+    return 2 << len(wanted.part_samples())
+
+
+def _scratch(problem: Problem, wanted: Sparsity) -> dict[str, int]:
+    """A KV head's bytes in each array that only these kernels use."""
+    head_dim, members = recipe.padded_head_dim(problem.head_dim), problem.heads // problem.kv_heads
+    return {
+        "samples": 2 * _sample_bytes(head_dim),
+        "directions": _directions_bytes(head_dim),
+        "features": DIRECTIONS * wanted.tokens,
+        "logits": 4 * wanted.tokens,
+        "staging": 4 * wanted.tokens,
+        "parts": 8 * _heap_size(wanted),
+        "pooled_centred": 2 * head_dim * _padded_pools(wanted),
+        "pooled_q": 2 * head_dim * wanted.pools * members,
+        "pool_weights": 8 * _padded_pools(wanted),
+        "histograms": 4 * BINS * members,
+    }
+
+
+def selection_bytes(problem: Problem, wanted: Sparsity) -> int:
+    """What one KV head needs: its selection, and scratch that is free again when that is made."""
+    pool = problem.head_dim * (problem.k.dtype.itemsize + problem.v.dtype.itemsize) + 4
+    tiles = problem.heads // problem.kv_heads * wanted.query_blocks * wanted.key_tiles
+    return 4 * wanted.tokens + pool * wanted.pools + tiles + sum(_scratch(problem, wanted).values())
+
+
+def _describe(problem: Problem, wanted: Sparsity) -> _Params:
+    """The kernels' argument, but for its pointers."""
+    return _Params(
+        q_strides=problem.q.strides,
+        k_strides=problem.k.strides,
+        v_strides=problem.v.strides,
+        mask_strides=_mask_strides(problem),
+        all_kv_heads=problem.batch * problem.kv_heads,
+        kv_heads=problem.kv_heads,
+        heads_per_kv_head=problem.heads // problem.kv_heads,
+        tokens=wanted.tokens,
+        head_dim=problem.head_dim,
+        first_dense_token=wanted.dense_tokens.start,
+        dense_tokens=len(wanted.dense_tokens),
+        pools=wanted.pools,
+        padded_pools=_padded_pools(wanted),
+        query_blocks=wanted.query_blocks,
+        key_tiles=wanted.key_tiles,
+        heap_size=_heap_size(wanted),
+        density=wanted.density,
+        scale_log2=problem.scale / math.log(2),
+    )
+
+
+def _mask_strides(problem: Problem) -> tuple[int, ...]:
+    if problem.mask is None:
+        return (0,) * 4
+    batch, head, *rest = problem.mask.strides
+    return batch, head * (problem.heads // problem.kv_heads), *rest
+
+
+def _launches(problem: Problem, wanted: Sparsity) -> list[tuple[str, int, int, int]]:
+    """Each kernel in turn, with its blocks a KV head, its threads and its shared memory."""
+    members = problem.heads // problem.kv_heads
+
+    def launch(kernel: str, blocks: float, times: int = 1) -> tuple[str, int, int, int]:
+        return kernel, math.ceil(blocks) * times, _THREADS[kernel], 0
+
+    def partitioning(kernel: str, blocks: int, threads: int) -> tuple[str, int, int, int]:
+        return kernel, blocks, threads, _partition_bytes(threads)
+
+    arranging = 1 if problem.mask else math.ceil(wanted.tokens / (8 * _MOST_THREADS))
+    tiles = wanted.query_blocks * wanted.key_tiles
+    return [
+        partitioning("arrange", arranging, _MOST_THREADS),
+        launch("sample", 2),
+        ("find_directions", 1, DIRECTION_SAMPLES, 0),
+        launch("project", wanted.tokens / _THREADS["project"]),
+        *(
+            partitioning("halve", 1 << level, samples // 2)
+            for level, samples in enumerate(wanted.part_samples())
+        ),
+        launch("pool", _padded_pools(wanted) / (_THREADS["pool"] // 32)),
+        launch("estimate", wanted.query_blocks / _ESTIMATE_ROWS, members),
+        launch("choose", tiles / (_CHOOSE_TILES * _THREADS["choose"]), members),
+    ]
+
+
+class Selector:
+    """Selects for one problem, which the attention kernels of `variant` will run.
+
+    The problem is self-attention, with a bool mask of keys or none. Safe to share between threads
+    and streams.
+    """
+
+    def __init__(self, problem: Problem, wanted: Sparsity, variant: Variant) -> None:
+        if wanted.tokens > MOST_TOKENS:
+            raise UnsupportedError(
+                f"density takes at most {MOST_TOKENS} tokens, got {wanted.tokens}"
+            )
+        self._problem, self._wanted = problem, wanted
+        self._params = _describe(problem, wanted)
+        kv_heads = problem.batch * problem.kv_heads
+        self._offsets, self._scratch_bytes = {}, 0
+        for name, size in _scratch(problem, wanted).items():
+            self._offsets[name] = self._scratch_bytes
+            self._scratch_bytes += 128 * math.ceil(kv_heads * size / 128)
+        functions = _functions(SelectionVariant.serving(variant), problem.device.index)
+        steps = [
+            driver.Step(functions[kernel], kv_heads * blocks, threads, shared_bytes)
+            for kernel, blocks, threads, shared_bytes in _launches(problem, wanted)
+        ]
+        overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
+        self._chain = driver.Chain(steps, problem.device.index, overlap)
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
+        """Only the tensors' addresses count: the problem has their shapes and strides."""
+        device = self._problem.device
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        selection = self._allocate()
+        # torch's allocator hands this out again only to later work on the same stream.
+        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
+
+        p, base = _Params.from_buffer_copy(self._params), scratch.data_ptr()
+        p.q, p.k, p.v = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        p.mask = 0 if mask is None else mask.data_ptr()
+        for name, x in zip(Selection._fields, selection, strict=True):
+            setattr(p, name, x.data_ptr())
+        for name, offset in self._offsets.items():
+            setattr(p, name, base + offset)
+        arguments = ctypes.c_void_p(ctypes.addressof(p))
+        self._chain.launch(stream, ctypes.addressof(arguments))
+        return selection
+
+    def _allocate(self) -> Selection:
+        problem, wanted = self._problem, self._wanted
+
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty((problem.batch, *shape), dtype=dtype, device=problem.device)
+
+        pools = problem.kv_heads, wanted.pools
+        return Selection(
+            empty(torch.int32, problem.kv_heads, wanted.tokens),
+            empty(problem.k.dtype, *pools, problem.head_dim),
+            empty(problem.v.dtype, *pools, problem.head_dim),
+            empty(torch.float32, *pools),
+            empty(torch.uint8, problem.heads, wanted.query_blocks, wanted.key_tiles),
+        )

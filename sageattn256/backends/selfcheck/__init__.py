@@ -1,0 +1,150 @@
+"""Compares a compiled kernel with float64 before it first serves a call on a machine."""
+
+import json
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from ...core.problem import Problem
+from ...core.recipe import Precision
+from ...errors import SelfCheckError, SetupError
+from ...runtime import cache as disk
+from ...runtime import driver, fingerprint
+from ...utils import environment, hints
+from .gradient_samples import GradientSample
+from .samples import Kind
+
+SWITCH = "SAGEATTN256_SELF_CHECK"
+# The error that rounding to each format explains on Gaussian data, with a margin.
+_QK_ERROR = {"int8": 0.015, "fp8": 0.05}
+_PV_ERROR = {"int8": 0.015, "fp8": 0.045, "fp16": 0.01}
+# A false alarm would take the kernels from a user, and a broken one is far beyond both.
+_SLACK, _ROW_SLACK = 1.5, 5
+
+
+class Subject(NamedTuple):
+    """What is checked. With our sources, the name and the compiler determine the machine code."""
+
+    name: str
+    compiler: str
+    precision: Precision
+    prepare: Callable[..., Callable[..., None]]  # a launch, for any problem of the same `Kind`
+    backward: bool = False  # `prepare` then takes the gradients' problem too
+
+
+class Verdict(NamedTuple):
+    kernel: str
+    fault: str | None  # None for a pass
+
+
+_verdicts: dict[tuple[str, Kind, torch.device], Verdict] = {}
+
+
+def enabled() -> bool:
+    return environment.is_on(SWITCH)
+
+
+def expected_error(precision: Precision) -> float:
+    """The two products' errors are independent, so their squares add."""
+    return math.hypot(_QK_ERROR[precision.qk], _PV_ERROR[precision.pv])
+
+
+def require(subject: Subject, problem: Problem) -> None:
+    """Raise SelfCheckError unless the kernel is right on calls of this kind.
+
+    A pass holds for good. A failure holds for this process, since its cause may go away.
+    """
+    if not (_is_compiled(problem.device) and enabled()):
+        return
+    kind, device = Kind.of(problem), problem.device
+    verdict = _verdicts.get((subject.name, kind, device))
+    if verdict is None:
+        verdict = _verdicts[subject.name, kind, device] = _verdict(subject, kind, device)
+    if verdict.fault is not None:
+        raise SelfCheckError(
+            f"the kernel '{verdict.kernel}' failed its self-check against float64: {verdict.fault}."
+            f" This is on {_machine(device)}, {subject.compiler} and torch {torch.__version__}."
+            " Please report it, with this message and the output of:"
+            f" {hints.command('doctor')}"
+        )
+
+
+def stored(device: torch.device) -> list[Verdict]:
+    """The latest verdicts on this machine's kernels."""
+    paths = disk.directory().glob(f"{_prefix(device)}*")
+    return sorted(filter(None, (_read(path.name) for path in paths)), key=str)
+
+
+def find_fault(subject: Subject, kind: Kind, device: torch.device) -> str | None:
+    """Run the check itself, and say what is wrong."""
+    for sample in [GradientSample(kind)] if subject.backward else kind.samples():
+        explained = sample.tolerance * expected_error(subject.precision)
+        limit, row_limit = _SLACK * explained, _ROW_SLACK * explained
+        tensors = sample.on(device)
+        try:
+            errors = sample.row_errors(subject.prepare(*sample.problems(device)), *tensors)
+        except RuntimeError as error:
+            if isinstance(error, SetupError) or "out of memory" in _words(error):
+                raise  # no verdict on the kernel
+            return f"it did not run on {sample} ({error})"
+        if broken := int((~errors.isfinite()).sum()):
+            return f"{broken} of {errors.numel()} rows are not finite on {sample}"
+        whole, worst = float(errors.square().mean().sqrt()), float(errors.max())
+        if whole > limit or worst > row_limit:
+            return (
+                f"its error is {whole:.1%} (limit {limit:.1%}), and {worst:.1%} in the worst row"
+                f" (limit {row_limit:.1%}), on {sample}"
+            )
+    return None
+
+
+def _words(error: Exception) -> str:
+    return str(error).lower().replace("_", " ")
+
+
+def _is_compiled(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _machine(device: torch.device) -> str:
+    major, minor = driver.version()
+    return f"{fingerprint.gpu(device)} with a driver for CUDA {major}.{minor}"
+
+
+def _prefix(device: torch.device) -> str:
+    return f"check-{fingerprint.digest(_machine(device), fingerprint.sources())}-"
+
+
+def _read(key: str) -> Verdict | None:
+    content = disk.read(key)
+    return None if content is None else Verdict(*json.loads(content))
+
+
+def _verdict(subject: Subject, kind: Kind, device: torch.device) -> Verdict:
+    key = _prefix(device) + fingerprint.digest(subject.name, subject.compiler, kind)
+    if (verdict := _read(key)) is not None and verdict.fault is None:
+        return verdict
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def check() -> str | None:
+        if stream is not None:
+            _work_beside_captures(stream)
+        return find_fault(subject, kind, device)
+
+    # A new thread has none of the caller's autocast, default device, modes or graph memory pool.
+    with ThreadPoolExecutor(1) as thread:
+        fault = thread.submit(check).result()
+    verdict = Verdict(subject.name + " causal" * kind.causal + " packed" * kind.packed, fault)
+    disk.write(key, json.dumps(verdict).encode())
+    return verdict
+
+
+def _work_beside_captures(stream: torch.cuda.Stream) -> None:
+    """Take the caller's stream, whose cached memory then serves, unless it is being captured."""
+    driver.ignore_graph_captures()
+    torch.cuda.set_stream(stream)
+    while torch.cuda.is_current_stream_capturing():  # torch's streams come from a small pool
+        torch.cuda.set_stream(torch.cuda.Stream(stream.device))

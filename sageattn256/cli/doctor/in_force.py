@@ -1,0 +1,63 @@
+"""The doctor's look at what this machine has chosen, measured and checked."""
+
+from collections.abc import Iterator
+
+import torch
+
+from ... import backends, router
+from ...backends import cuda, selfcheck
+from ...backends.cuda import calibration
+from ...core import recipe
+from ...errors import SetupError, UnsupportedError
+from ...ops import checks
+from ...utils import hints
+from .installation import Finding
+
+
+def findings(device: torch.device) -> Iterator[Finding]:
+    try:
+        backend, precision = backends.select(device)
+    except (SetupError, UnsupportedError):  # the other sections say why
+        yield Finding("backend", "none, so every routed call goes to torch")
+        return
+    yield Finding("backend", f"{backend} {precision}")
+    if backend == "reference":
+        return
+    if backend != "triton":
+        yield Finding("configurations", _configurations(backend, precision, device))
+        yield _calibration(backend, device)
+    try:
+        yield Finding("routing", router.status())
+        yield from _self_checks(device)
+    except ValueError as error:
+        yield Finding("environment", str(error), is_problem=True)
+
+
+def _configurations(backend: str, precision: recipe.Precision, device: torch.device) -> str:
+    def at(width: int) -> str:
+        x = torch.empty((1, 1, 1, width), dtype=torch.float16, device=device)
+        problem = checks.describe(x, x, x, None, "HND", False, None, None, True)
+        assert problem is not None
+        return f"{cuda.variant_in_force(backend, problem, precision).config} at head_dim {width}"
+
+    return ", ".join(map(at, recipe.HEAD_DIMS))
+
+
+def _calibration(backend: str, device: torch.device) -> Finding:
+    if stored := calibration.stored(device):
+        widths = ", ".join(map(str, stored))
+        return Finding("calibration", f"stored for the mma backend at head_dim {widths}")
+    cure = f"To look for faster ones, run: {hints.command('calibrate')}"
+    text = "none, so the configurations are the built-in ones"
+    return Finding("calibration", text, cure if backend == "mma" else "")
+
+
+def _self_checks(device: torch.device) -> Iterator[Finding]:
+    if not selfcheck.enabled():
+        yield Finding("self-checks", f"off, by {selfcheck.SWITCH}=0")
+        return
+    verdicts = selfcheck.stored(device)
+    yield Finding("self-checks", f"{sum(fault is None for _, fault in verdicts)} passed")
+    for kernel, fault in verdicts:
+        if fault is not None:
+            yield Finding(kernel, fault, "This is a bug: please report it with this output.", True)

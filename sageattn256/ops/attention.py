@@ -1,0 +1,153 @@
+"""The functions that always compute quantized attention."""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from ..utils.tracing import is_recorded
+from . import backward, forward
+from .checks import PACKED
+from .keywords import resolve
+from .sparse import BLOCK_SIZE, check_sparse
+
+
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: tuple[int, int] | int = BLOCK_SIZE,
+    density: float | None = None,
+    dense_tokens: slice | None = None,
+    pv_accum_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    qk_dtype: str | None = None,
+    backend: str | None = None,
+    **keywords: Any,
+) -> Any:
+    """Quantized attention, for any head_dim up to 256. It is differentiable in q, k and v.
+
+    Args:
+        q, k, v: float16, bfloat16 or float32. K and V may have fewer heads than Q.
+        tensor_layout: "HND" is (batch, heads, tokens, head_dim), "NHD" swaps heads and tokens.
+        is_causal: query i sees keys 0 to i.
+        sm_scale: the factor on the logits; 1 / sqrt(head_dim) by default.
+        return_lse: also return the logits' log-sum-exp, float32 (batch, heads, queries).
+        attn_mask: bool (True attends) or additive, broadcast to (batch, heads, queries, keys).
+        block_mask: bool, broadcast to (batch, heads, query blocks, key blocks). False ones are
+            skipped. It combines with `attn_mask` and `is_causal`.
+        block_size: the queries and keys of one such block, in multiples of 64.
+        density: for self-attention, the share of the pairs that is computed in full. The others
+            are approximated from pooled keys.
+        dense_tokens: with `density`, tokens that are computed in full as queries and as keys.
+        pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
+        pv_dtype: "int8" (default), "fp8" or "fp16".
+        qk_dtype: "int8" (default) or "fp8".
+        backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
+        keywords: torch's and FlashAttention's. `scale`, `softmax_scale` and `causal` are honoured.
+            The others, such as `dropout_p`, raise unless their value asks for nothing.
+
+    Returns:
+        The output, in q's dtype and layout; with `return_lse`, the output and the LSE.
+    """
+    if keywords:
+        is_causal, sm_scale = resolve(keywords, is_causal, sm_scale)
+    if tensor_layout != "HND" and tensor_layout != "NHD":
+        raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
+    if sm_scale is not None and type(sm_scale) is not float:
+        sm_scale = _as_scale(sm_scale)
+    how = (tensor_layout, bool(is_causal), sm_scale, bool(return_lse))
+    options: tuple = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    if not (block_mask is density is dense_tokens is None and block_size == BLOCK_SIZE):
+        options += check_sparse(block_mask, block_size, density, dense_tokens)
+    out, lse = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, None, None, 0, 0, *how, *options)
+    return (out, lse) if return_lse else out
+
+
+def sageattn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    smooth_k: bool = True,
+    *,
+    attn_mask: Tensor | None = None,
+    pv_accum_dtype: str | None = None,
+    pv_dtype: str | None = None,
+    qk_dtype: str | None = None,
+    backend: str | None = None,
+    **keywords: Any,
+) -> Tensor:
+    """`sageattn` over sequences packed into (tokens, heads, head_dim) tensors.
+
+    Sequence i has the queries from `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`, and keys
+    likewise; it may be empty. `attn_mask` broadcasts to (sequences, heads, max_seqlen_q,
+    max_seqlen_k), by position within the sequence. `smooth_k` has no effect: K's mean is always
+    taken out, which changes nothing but the rounding error.
+    """
+    is_causal, sm_scale = resolve({"smooth_k": smooth_k, **keywords}, is_causal, sm_scale)
+    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")
+    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or not len(cu_seqlens_q):
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
+            f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
+        )
+    longest = _as_length("max_seqlen_q", max_seqlen_q), _as_length("max_seqlen_k", max_seqlen_k)
+    sequences = (cu_seqlens_q, cu_seqlens_k, *longest)
+    how = (PACKED, bool(is_causal), None if sm_scale is None else _as_scale(sm_scale), False)
+    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    out, _ = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, *sequences, *how, *options)
+    return out
+
+
+def _as_scale(value: Any) -> float:
+    # Prepared calls are looked up by the scale, and a tensor would match whatever it now holds.
+    if isinstance(value, Tensor) and value.numel() == 1:
+        backward.wanted("sm_scale", value)
+    elif not isinstance(value, (Real, torch.SymFloat)):
+        raise TypeError(f"sm_scale must be a number, got {value!r}")
+    return float(value)
+
+
+def _as_length(name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    length = value.tolist() if isinstance(value, Tensor) else value
+    if not isinstance(length, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(length)
+
+
+def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
+    """The operator for whatever traces the call; else its body, which saves the dispatch."""
+    plain, differentiable, forward_mode = True, False, forward_ad._current_level >= 0
+    inputs = (("q", q), ("k", k), ("v", v))
+    for name, x in inputs if mask is None else (*inputs, ("attn_mask", mask)):
+        if type(x) is not Tensor:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a tensor, got {x!r}")
+            plain = False
+        if x.requires_grad or forward_mode:
+            differentiable |= backward.wanted(name, x)
+    if differentiable:
+        return backward.attention
+    if torch.compiler.is_compiling() or not plain or q.is_meta or is_recorded():
+        return forward.attention
+    return forward.run

@@ -1,0 +1,73 @@
+"""`block_mask` and `density`: from `sageattn`'s arguments to the operator's."""
+
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from torch import SymInt, Tensor
+
+from ..errors import UnsupportedError
+
+BLOCK_SIZE = (128, 128)
+_SMALLEST_TILE = 64  # the kernels skip whole tiles, so those must divide the blocks
+
+
+class Sparse(NamedTuple):
+    """The operator's last arguments. Either a block mask or a density is set."""
+
+    block_mask: Tensor | None = None
+    block_q: int = 0
+    block_k: int = 0
+    density: float | None = None
+    dense_start: int | None = 0
+    dense_stop: int | None = 0
+
+
+def check_sparse(block_mask: Any, block_size: Any, density: Any, dense_tokens: Any) -> tuple:
+    """The fields of Sparse, or nothing for a dense call."""
+    block_size = _block_size(block_size)
+    if block_mask is None and block_size != BLOCK_SIZE:
+        raise ValueError(f"block_size={block_size} describes a block_mask, but there is none")
+    if density is None and dense_tokens is not None:
+        raise ValueError(f"dense_tokens={dense_tokens} needs a density, but there is none")
+    if density is not None:
+        check_density(density)
+    span = (0, 0) if dense_tokens is None else _span(dense_tokens)
+    if block_mask is None:
+        return () if density is None or density == 1 else (None, 0, 0, float(density), *span)
+    if not isinstance(block_mask, Tensor):
+        raise TypeError(f"block_mask must be a tensor, got {block_mask!r}")
+    if density is not None and density != 1:
+        raise ValueError(f"density={density} chooses its own blocks, so it takes no block_mask")
+    if dense_tokens is not None:
+        raise ValueError(f"dense_tokens={dense_tokens} does not change a block_mask: set it there")
+    return (block_mask, *block_size, None, 0, 0)
+
+
+def check_density(density: Any) -> None:
+    if not isinstance(density, Real) or isinstance(density, bool):
+        raise TypeError(f"density must be a number, got {density!r}")
+    if not 0 < float(density) <= 1:
+        raise ValueError(f"density must be above 0 and at most 1, got {density!r}")
+
+
+def _block_size(value: Any) -> tuple[int, int]:
+    sides = (value, value) if isinstance(value, Integral) else value
+    is_pair = isinstance(sides, (tuple, list)) and len(sides) == 2
+    if not is_pair or not all(isinstance(side, Integral) and int(side) > 0 for side in sides):
+        raise ValueError(f"block_size must be a positive integer or a pair of them, got {value!r}")
+    if sides[0] % _SMALLEST_TILE or sides[1] % _SMALLEST_TILE:
+        raise UnsupportedError(
+            f"block_size must be a multiple of {_SMALLEST_TILE} on both sides, got {value!r}; "
+            "pass other masks as attn_mask",
+            "unsupported block size",
+        )
+    return int(sides[0]), int(sides[1])
+
+
+def _span(tokens: Any) -> tuple[int | None, int | None]:
+    if not isinstance(tokens, slice) or tokens.step not in (None, 1):
+        raise ValueError(f"dense_tokens must be a slice without a step, got {tokens!r}")
+    for end in (tokens.start, tokens.stop):
+        if end is not None and not isinstance(end, (Integral, SymInt)):
+            raise TypeError(f"dense_tokens must be a slice of integers, got {tokens!r}")
+    return tokens.start, tokens.stop
