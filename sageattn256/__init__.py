@@ -5,7 +5,7 @@ from .utils import torch_version  # noqa: F401  (first: the rest needs a support
 # isort: split
 from .decode import decode_attention, plan_decode
 from .errors import SelfCheckError, SetupError, UnsupportedError
-from .integrations.diffusers import patch_diffusers
+from .integrations.diffusers import patch_diffusers, tune
 from .ops.attention import sageattn, sageattn_varlen
 from .ops.sageattention import (
     sageattn_qk_int8_pv_fp8_cuda,
@@ -14,7 +14,6 @@ from .ops.sageattention import (
     sageattn_qk_int8_pv_fp16_triton,
 )
 from .router import scaled_dot_product_attention
-from .tuning import tune
 
 __version__ = "0.1.0"
 

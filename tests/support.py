@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from sageattn256 import UnsupportedError, backends, sageattn
-from sageattn256.backends.cuda import forward
+from sageattn256.backends.cuda import forward as cuda_forward
 from sageattn256.backends.cuda.schedule import Schedule
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.ops import forward
@@ -108,7 +108,7 @@ every_width = pytest.mark.parametrize("head_dim", WIDTHS, ids="d{}".format)
 def quantizing(early_heads, prepass_sms):
     """Whatever a call's size, `prepass_sms` SMs quantize all but the first KV heads."""
     forced = mock.patch.object(
-        forward, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
+        cuda_forward, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
     )
     unchecked = mock.patch.dict("os.environ", SAGEATTN256_SELF_CHECK="0")  # its calls are smaller
     with forced, unchecked, mock.patch.object(forward, "_prepared", {}):

@@ -11,8 +11,7 @@ from typing import Any
 import folder_paths
 
 from sageattn256.integrations.comfyui import tune_comfyui
-from sageattn256.tuning.result import TunedProfile
-from sageattn256.tuning.tuner import DEFAULT_MAX_ERROR
+from sageattn256.tuning import DEFAULT_MAX_ERROR, TunedProfile
 from sageattn256.utils import hints
 
 from .host import CATEGORY, FOLDER, Panel

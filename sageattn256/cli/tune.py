@@ -6,7 +6,8 @@ import math
 from pathlib import Path
 
 from .. import backends
-from ..tuning.tuner import DEFAULT_MAX_ERROR, tune
+from ..integrations.diffusers import tune
+from ..tuning import DEFAULT_MAX_ERROR
 from .options import CommandError, output_file, picture_file
 from .pipelines import add_model_arguments, generate, load_pipeline
 

@@ -1,5 +1,6 @@
 """Finding the precision for each attention layer of a model, from its real activations."""
 
-from .tuner import tune
+from .result import TunedProfile
+from .settings import DEFAULT_MAX_ERROR
 
-__all__ = ["tune"]
+__all__ = ["DEFAULT_MAX_ERROR", "TunedProfile"]

@@ -20,8 +20,8 @@ from ..router import Router, sdpa
 from ..router.run import report_broken
 from ..router.steps import Steps
 from ..utils.timing import interleaved
+from .call import Kind, Sdpa
 from .layer import DENSITIES, Choice, Layer, Sparse
-from .survey import Kind, Sdpa
 
 # float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
 CHECKED_ROWS = 512

@@ -3,10 +3,13 @@
 import os
 from dataclasses import dataclass, field
 
+import torch
+
 from ..capture import Capture
-from ..profile import EXACT, Profile
+from ..profile import EXACT, Denoiser, Profile
 from ..utils.table import render
 from .layer import BUDGET_SHARE, Choice, Layer, Sparse
+from .measure import Measurer
 
 
 @dataclass(kw_only=True)
@@ -75,3 +78,26 @@ class TunedProfile(Profile):
             exact = sum(layer.ms(None) * layer.calls for layer, _ in timed)
             lines.append(f"Attention in this generation: {tuned:.1f} ms, {exact:.1f} ms if exact.")
         return "\n".join(lines)
+
+
+def conclude(
+    measurer: Measurer, models: dict[str, Denoiser], max_error: float, always: bool
+) -> TunedProfile:
+    """The profile that these measurements call for, in whichever host they were taken."""
+    choices = {name: layer.choose(max_error, always) for name, layer in measurer.layers.items()}
+    devices = " and ".join(sorted(set(map(_device_name, measurer.devices))))
+    chosen = {name: choice for name, (choice, _) in choices.items()}
+    return TunedProfile(
+        {name: c.precision if isinstance(c, Sparse) else c for name, c in chosen.items()},
+        models,
+        f"Tuned on {devices} for an error of at most {100 * max_error:g}% a layer.",
+        {name: c.density for name, c in chosen.items() if isinstance(c, Sparse)},
+        max_error=max_error,
+        worst=measurer.worst,
+        _measured=dict(measurer.layers),
+        _reasons={name: reason for name, (_, reason) in choices.items()},
+    )
+
+
+def _device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

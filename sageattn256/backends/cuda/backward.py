@@ -16,7 +16,8 @@ from .. import selfcheck
 from ..head_groups import groups
 from . import variant_in_force
 from .backward_variants import BackwardParams, BackwardVariant, backward_of
-from .forward import describe, lay_out, unmasked_words
+from .forward import describe as describe_forward
+from .forward import lay_out, unmasked_words
 
 
 def prepare(
@@ -52,7 +53,7 @@ def describe(
     problem: Problem, gradient_problem: Problem, variant: BackwardVariant
 ) -> tuple[BackwardParams, int]:
     """The kernels' argument but for its pointers, and the size of the workspace."""
-    qk = describe(problem, variant, sms=1)  # one SM splits no keys, and overlaps no pre-pass
+    qk = describe_forward(problem, variant, sms=1)  # no KV splits, and no overlapped pre-pass
     end = lay_out(qk, problem, variant)
     p = BackwardParams(
         ov=qk,

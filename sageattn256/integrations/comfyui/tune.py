@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ...core.recipe import check_options
 from ...profile import Call, Denoiser
+from ...tuning.call import Sdpa
 from ...tuning.measure import Measurer, spread
-from ...tuning.result import TunedProfile
-from ...tuning.survey import Sdpa
-from ...tuning.tuner import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings, conclude
+from ...tuning.result import TunedProfile, conclude
+from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
 from .call import HostCall
 from .forward import Forward, Step
 from .hooks import TAKEN, attach

@@ -12,8 +12,8 @@ from sageattn256 import patch_diffusers
 from sageattn256.core.accuracy import relative_error
 from sageattn256.core.recipe import PRECISIONS
 from sageattn256.integrations.comfyui.profiles import VERIFIED_ORDER
+from sageattn256.integrations.diffusers.survey import survey
 from sageattn256.profile import Denoiser, Profile
-from sageattn256.tuning.survey import survey
 
 pytest.importorskip("diffusers")
 

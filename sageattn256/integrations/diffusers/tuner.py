@@ -1,6 +1,5 @@
 """`tune`: survey a generation, measure it, and choose a precision for each layer."""
 
-import numbers
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,17 +10,16 @@ import torch
 import torch.nn.functional as F
 from tqdm.auto import tqdm
 
-from ..core.recipe import check_options
-from ..integrations.diffusers.hooks import denoisers, intercept
-from ..integrations.diffusers.text import text_finder
-from ..profile import Denoiser
-from .layer import Layer, Sparse
-from .measure import Measurer, spread
-from .result import TunedProfile
-from .survey import Sdpa, Site, survey
-
-DEFAULT_MAX_ERROR = 0.03
-DEFAULT_SAMPLES = 5
+from ...core.recipe import check_options
+from ...profile import Denoiser
+from ...tuning.call import Sdpa
+from ...tuning.layer import Layer
+from ...tuning.measure import Measurer, spread
+from ...tuning.result import TunedProfile, conclude
+from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
+from .hooks import denoisers, intercept
+from .survey import Site, survey
+from .text import text_finder
 
 
 def tune(
@@ -120,36 +118,3 @@ def _following_text(pipe: Any) -> Iterator[dict[str, slice]]:
 
                 hooks.callback(denoiser.register_forward_pre_hook(note, with_kwargs=True).remove)
         yield texts
-
-
-def conclude(
-    measurer: Measurer, models: dict[str, Denoiser], max_error: float, always: bool
-) -> TunedProfile:
-    """The profile that these measurements call for, in whichever host they were taken."""
-    choices = {name: layer.choose(max_error, always) for name, layer in measurer.layers.items()}
-    devices = " and ".join(sorted(set(map(_device_name, measurer.devices))))
-    chosen = {name: choice for name, (choice, _) in choices.items()}
-    return TunedProfile(
-        {name: c.precision if isinstance(c, Sparse) else c for name, c in chosen.items()},
-        models,
-        f"Tuned on {devices} for an error of at most {100 * max_error:g}% a layer.",
-        {name: c.density for name, c in chosen.items() if isinstance(c, Sparse)},
-        max_error=max_error,
-        worst=measurer.worst,
-        _measured=dict(measurer.layers),
-        _reasons={name: reason for name, (_, reason) in choices.items()},
-    )
-
-
-def check_settings(max_error: float, samples: int, **flags: bool) -> None:
-    if not isinstance(max_error, numbers.Real) or not 0 < max_error < 1:
-        raise ValueError(f"max_error must be a fraction, such as 0.02 for 2%; got {max_error!r}")
-    if not isinstance(samples, int) or samples < 3:
-        raise ValueError(f"samples must be 3 or more (early, middle and late), got {samples!r}")
-    for name, flag in flags.items():
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
-
-
-def _device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

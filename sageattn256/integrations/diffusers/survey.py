@@ -4,43 +4,12 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from .. import backends
-from ..integrations.diffusers.hooks import denoisers, intercept
-from ..profile import Call
-
-
-class Sdpa(NamedTuple):
-    """The arguments of one call to torch's `scaled_dot_product_attention`."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    attn_mask: Tensor | None
-    dropout_p: float
-    is_causal: bool
-    scale: float | None
-    enable_gqa: bool
-
-    @property
-    def kind(self) -> "Kind":
-        tensors = (self.query, self.key, self.value, self.attn_mask)
-        shapes = tuple(None if x is None or x.is_nested else tuple(x.shape) for x in tensors)
-        return Kind(shapes, self.query.dtype, self.query.device, bool(self.is_causal))
-
-
-class Kind(NamedTuple):
-    """What decides how long a call takes."""
-
-    shapes: tuple[tuple[int, ...] | None, ...]
-    dtype: torch.dtype
-    device: torch.device
-    is_causal: bool
-
+from ... import backends
+from ...profile import Call
+from ...tuning.call import Kind, Sdpa
+from .hooks import denoisers, intercept
 
 # A layer may make calls of several kinds, such as one for text and one for an image prompt.
 Site = tuple[str, Kind]
