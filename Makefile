@@ -48,6 +48,7 @@ windows: $(VENV)/.installed
 lint: $(VENV)/.installed
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(VENV)/bin/clang-format --dry-run --Werror $(wildcard csrc/*.cu* csrc/*/*.cu*)
 	$(RUN) -m mypy
 
 dist: $(VENV)/.installed
