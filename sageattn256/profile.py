@@ -11,6 +11,7 @@ from torch import nn
 
 from .core.recipe import PRECISIONS, Precision
 from .utils.files import replacing
+from .utils.torch_private import uncompiled, uncompiled_path
 
 FORMAT = "sageattn256-profile"
 VERSION = 2  # added densities. A profile without any is still written as version 1.
@@ -48,7 +49,7 @@ class Denoiser:
 
     @classmethod
     def describe(cls, module: nn.Module, calls: tuple[Call, ...] = ()) -> "Denoiser":
-        module = getattr(module, "_orig_mod", module)  # the model inside torch.compile's wrapper
+        module = uncompiled(module)
         config = getattr(module, "config", None)
         settings = config if isinstance(config, Mapping) else {}
         structural = {k: v for k, v in sorted(settings.items()) if _STRUCTURAL.search(k)}
@@ -130,7 +131,7 @@ class Profile:
                 if found.config.get(key, value) != value:
                     raise _mismatch(f"its {name} has {key}={value}, not {found.config[key]}")
         modules = {
-            path.replace("._orig_mod", "")
+            uncompiled_path(path)
             for name, denoiser in denoisers.items()
             for path, _ in denoiser.named_modules(prefix=name)
         }

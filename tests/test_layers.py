@@ -70,6 +70,14 @@ def test_no_import_points_up():
     assert not upward
 
 
+def test_private_names_of_torch_are_used_in_one_module():
+    private = re.compile(
+        r"\b(torch|forward_ad)(\.\w+)*\._[a-zA-Z]|from torch\S* import.* _[a-zA-Z]"
+    )
+    users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))]
+    assert users == ["torch_private.py"]
+
+
 def test_importing_the_package_loads_no_command_and_no_benchmark():
     command = [sys.executable, "-c", "import sys, sageattn256; print(*sys.modules)"]
     loaded = subprocess.check_output(command, cwd=ROOT, text=True).split()

@@ -4,7 +4,7 @@ import copy
 import importlib
 import importlib.util
 import logging
-from functools import cache, partial
+from functools import cache
 
 import torch
 
@@ -13,7 +13,7 @@ from ..core.problem import BackwardLaunch, Launch, Problem
 from ..core.recipe import Precision
 from ..errors import SetupError, UnsupportedError
 from ..utils import hints
-from . import selfcheck
+from .features import FEATURES, features_of
 
 
 def _has_triton() -> bool:
@@ -31,28 +31,30 @@ def _capability(device: torch.device) -> architectures.Capability | None:
 
 
 @cache
-def _obstacle(name: str, device: torch.device) -> Exception | None:
+def _why_unusable(name: str, device: torch.device) -> Exception | None:
     """The error that asking for this backend on this device raises, if any.
 
     Only copies are raised: a raised error holds its stack's frames, and they hold a model.
     """
-    if name == "reference":
+    features = FEATURES[name]
+    if features.oldest_gpu is None:
         return None
-    if name == "triton" and device.type == "cpu" and _triton_interprets():
+    if not features.uses_nvrtc and device.type == "cpu" and _triton_interprets():
         return None
     capability = _capability(device)
-    oldest = architectures.OLDEST_FOR_TRITON if name == "triton" else architectures.OLDEST
-    if capability is None or capability < oldest:
-        family = "Ampere" if name == "triton" else "Turing"
+    if capability is None or capability < features.oldest_gpu:
+        family = architectures.FAMILIES[features.oldest_gpu]
         found = f"{device}" if capability is None else f"compute capability {capability}"
         message = f"backend {name!r} needs an NVIDIA GPU from {family} on, got {found}"
         return UnsupportedError(message, "unsupported device")
-    if name == "triton":
-        return (
-            None
-            if _has_triton()
-            else SetupError(f"backend 'triton' needs Triton. Run: {hints.install_triton()}")
-        )
+    if features.uses_nvrtc:
+        return _why_nvrtc_cannot(name, capability)
+    if not _has_triton():
+        return SetupError(f"backend {name!r} needs Triton. Run: {hints.install_triton()}")
+    return None
+
+
+def _why_nvrtc_cannot(name: str, capability: architectures.Capability) -> Exception | None:
     architecture = architectures.ARCHITECTURES.get(capability)
     if architecture is None or name not in architecture.backends:
         message = f"backend {name!r} has no kernel for compute capability {capability}"
@@ -61,33 +63,33 @@ def _obstacle(name: str, device: torch.device) -> Exception | None:
 
     try:
         driver.check_setup()
-    except SetupError as problem:
-        return copy.copy(problem)
+    except SetupError as error:
+        return copy.copy(error)
     return None
 
 
 def available(device: torch.device) -> list[str]:
     """The backends that run on a device, best first."""
-    return [name for name in recipe.BACKENDS if _obstacle(name, device) is None]
+    return [name for name in recipe.BACKENDS if _why_unusable(name, device) is None]
 
 
 def precisions(name: str, device: torch.device) -> list[Precision]:
     """The precisions that a backend has on a device, and that the compiler here can build."""
     offered = _precisions_of_hardware(name, device)
-    if not name.startswith("mma") or _capability(device) is None:
+    if not features_of(name).uses_nvrtc or _capability(device) is None:
         return offered
     from ..runtime import nvrtc
     from .cuda.variants import oldest_nvrtc
 
-    return [p for p in offered if oldest_nvrtc("mma", p) <= nvrtc.version()]
+    return [p for p in offered if oldest_nvrtc(name, p) <= nvrtc.version()]
 
 
 def _precisions_of_hardware(name: str, device: torch.device) -> list[Precision]:
     capability = _capability(device)
-    if name == "reference" or capability is None:
+    if capability is None or features_of(name).oldest_gpu is None:
         return list(recipe.PRECISIONS)
     for theirs, card in architectures.ARCHITECTURES.items():
-        if name == f"mma:{card.target}":
+        if card.target == name.partition(":")[2]:
             capability = min(capability, theirs)
     return architectures.precisions(capability)
 
@@ -96,12 +98,12 @@ def _default(device: torch.device) -> str:
     """The best backend that runs. If none does, the one whose error helps most."""
     if device.type != "cuda":
         return "reference"
-    # The reference would be far slower than torch's attention, so a GPU never gets it unasked.
-    obstacles = {name: _obstacle(name, device) for name in recipe.BACKENDS if name != "reference"}
-    usable = [name for name, problem in obstacles.items() if problem is None]
-    mendable = [name for name, problem in obstacles.items() if isinstance(problem, SetupError)]
-    if usable == ["triton"] and mendable:
-        _warn_of_triton(str(obstacles[mendable[0]]))
+    fast = (name for name in recipe.BACKENDS if FEATURES[name].built_for_speed)
+    errors = {name: _why_unusable(name, device) for name in fast}
+    usable = [name for name, error in errors.items() if error is None]
+    mendable = [name for name, error in errors.items() if isinstance(error, SetupError)]
+    if usable and mendable and not FEATURES[usable[0]].uses_nvrtc:
+        _warn_of_triton(str(errors[mendable[0]]))
     return [*usable, *mendable, "mma"][0]
 
 
@@ -126,8 +128,8 @@ def select(
     kernels, colon, card = name.partition(":")
     if colon and card not in architectures.TARGETS:
         raise ValueError(f"'mma:' must be followed by one of {architectures.TARGETS}, got {name!r}")
-    if problem := _obstacle(kernels, device):
-        raise copy.copy(problem)
+    if error := _why_unusable(kernels, device):
+        raise copy.copy(error)
     offered = _precisions_of_hardware(name, device)  # an old compiler gives its own error
     has_fp8 = any(precision.pv == "fp8" for precision in offered)
     precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, has_fp8)
@@ -142,32 +144,28 @@ def select(
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     """Do all the work of a call that does not depend on its data, compiling included."""
-    if name == "triton" and (problem.block_mask or problem.density):
+    features = features_of(name)
+    if (problem.block_mask or problem.density) and not features.sparse:
+        able = ", ".join(repr(other) for other, theirs in FEATURES.items() if theirs.sparse)
         raise UnsupportedError(
-            "backend 'triton' takes no block_mask or density; 'hopper', 'mma' and 'reference' do",
-            "sparse attention in Triton",
+            f"backend {name!r} takes no block_mask or density; these do: {able}",
+            f"sparse attention in {name.title()}",
         )
-    if name in ("triton", "reference"):
-        module = importlib.import_module(f".{name}", __name__)
-        plan = partial(module.prepare, precision=precision)
-        if name == "triton":
-            title = f"triton d{recipe.padded_head_dim(problem.head_dim)} {precision}"
-            compiler = f"Triton {module.triton.__version__}"
-            selfcheck.require(selfcheck.Subject(title, compiler, precision, plan), problem)
-        return plan(problem)
-    from . import cuda
+    if features.uses_nvrtc:
+        from . import cuda
 
-    return cuda.prepare(name, problem, precision)
+        return cuda.prepare(name, problem, precision)
+    return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
 
 
 def check_backward(name: str, precision: Precision) -> None:
     """Raise UnsupportedError unless what `select` chose can give gradients."""
-    cure = "call it under torch.no_grad(), or use sageattn256.scaled_dot_product_attention"
-    if name == "triton":
-        message = f"backend {name!r} gives no gradients; {cure}"
+    hint = "call it under torch.no_grad(), or use sageattn256.scaled_dot_product_attention"
+    if not features_of(name).gradients:
+        message = f"backend {name!r} gives no gradients; {hint}"
         raise UnsupportedError(message, "gradients required")
     if precision.qk != "int8":
-        message = f"qk_dtype={precision.qk!r} gives no gradients; use 'int8', or {cure}"
+        message = f"qk_dtype={precision.qk!r} gives no gradients; use 'int8', or {hint}"
         raise UnsupportedError(message, "gradients required")
 
 
@@ -175,10 +173,8 @@ def prepare_backward(
     name: str, problem: Problem, gradient_problem: Problem, precision: Precision
 ) -> BackwardLaunch:
     """`prepare` for the backward pass of a call that `check_backward` has passed."""
-    if name == "reference":
-        from .reference import backward as reference_backward
+    if features_of(name).uses_nvrtc:
+        from .cuda import backward
 
-        return reference_backward.prepare(problem, gradient_problem)
-    from .cuda import backward
-
-    return backward.prepare(name, problem, gradient_problem, precision)
+        return backward.prepare(name, problem, gradient_problem, precision)
+    return importlib.import_module(f".{name}.backward", __name__).prepare(problem, gradient_problem)

@@ -2,6 +2,7 @@
 
 import torch
 
+from ..utils.torch_private import fp8_matmul, int8_matmul
 from .timing import surviving
 
 
@@ -16,10 +17,8 @@ def eight_bit_tops(device: torch.device) -> float | None:
     fp8 = values.to(torch.float8_e4m3fn)
     one = torch.ones((), device=device)
     products = {
-        "int8": lambda: torch._int_mm(int8[0], int8[1].mT),
-        "fp8": lambda: torch._scaled_mm(
-            fp8[0], fp8[1].mT, one, one, out_dtype=torch.bfloat16, use_fast_accum=True
-        ),
+        "int8": lambda: int8_matmul(int8[0], int8[1].mT),
+        "fp8": lambda: fp8_matmul(fp8[0], fp8[1].mT, one),
     }
     times, _ = surviving(products, device)
     return 2e-9 * size**3 / min(times.values()) if times else None

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from .. import backends
+from ..backends.features import features_of
 from ..core.architectures import ARCHITECTURES
 from ..core.recipe import HEAD_DIMS, Precision
 from .compare import SHORT_RUNS, compare
@@ -39,7 +40,7 @@ def each_backend(settings: Settings) -> Iterator[Row]:
     yield from each_card(settings)
     names = backends.available(settings.device)
     # The reference backend is not built for speed, so it runs only where it is the only one.
-    names = [name for name in names if name != "reference"] or names
+    names = [name for name in names if features_of(name).built_for_speed] or names
     contenders: dict[str, Contender] = {FLASH: torch_flash, TORCH: torch_default}
     for name in [settings.backend] if settings.backend else names:
         for precision in MAIN_PRECISIONS:

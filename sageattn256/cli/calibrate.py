@@ -12,6 +12,7 @@ from ..backends import cuda, selfcheck
 from ..backends.cuda import calibration
 from ..backends.cuda.configuration import Configuration, candidates
 from ..backends.cuda.variants import Variant, variant_for
+from ..backends.features import features_of
 from ..bench.compare import SHORT_RUNS, sampled_error
 from ..bench.contenders import TORCH, torch_default
 from ..bench.reports import number
@@ -94,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
         failed |= any(trial.failure for trial in trials)
 
     print("\nPrograms started from now on use what was kept, in calls without a mask.")
-    if (default := backends.select(device)[0]) != "mma":
+    if not features_of(default := backends.select(device)[0]).calibrated:
         print(f"On this GPU that takes backend='mma', since the default is {default!r}.")
     if failed:
         print("A configuration failed. That is a bug: please report it with this output.")

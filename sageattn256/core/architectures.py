@@ -1,4 +1,4 @@
-"""The one table of what each architecture has."""
+"""The NVIDIA architectures: their NVRTC target, CUDA backends, shared memory and formats."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ BY_TARGET = {architecture.target: architecture for architecture in ARCHITECTURES
 ARCHITECTURES[12, 1] = BY_TARGET["sm_121"] = BY_TARGET["sm_120"]  # it runs the same cubins
 TARGETS = tuple(BY_TARGET)
 OLDEST: Capability = (7, 5)
-OLDEST_FOR_TRITON: Capability = (8, 0)
+FAMILIES = {(7, 5): "Turing", (8, 0): "Ampere", (9, 0): "Hopper"}  # by their first GPU
 
 
 def has_fp8(capability: Capability) -> bool:

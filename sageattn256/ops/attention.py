@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from ..utils.torch_private import is_in_forward_mode
 from ..utils.tracing import is_recorded
 from . import backward, forward
 from .checks import PACKED
@@ -137,7 +137,7 @@ def _as_length(name: str, value: Any) -> Any:
 
 def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
     """The operator for whatever traces the call; else its body, which saves the dispatch."""
-    plain, differentiable, forward_mode = True, False, forward_ad._current_level >= 0
+    plain, differentiable, forward_mode = True, False, is_in_forward_mode()
     inputs = (("q", q), ("k", k), ("v", v))
     for name, x in inputs if mask is None else (*inputs, ("attn_mask", mask)):
         if type(x) is not Tensor:

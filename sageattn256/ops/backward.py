@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 from .. import backends
 from ..core.problem import BackwardLaunch, Tensors
 from ..errors import UnsupportedError
+from ..utils.torch_private import is_in_func_transform
 from . import checks, forward
 from .sparse import Sparse
 
@@ -34,7 +35,7 @@ def wanted(name: str, x: Tensor) -> bool:
         return False
     if name not in ("q", "k", "v"):
         raise _refusal(f"{name} requires a gradient")
-    if torch._C._are_functorch_transforms_active():
+    if is_in_func_transform():
         raise _refusal(f"{name} requires a gradient under torch.func")
     return True
 

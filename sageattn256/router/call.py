@@ -5,11 +5,12 @@ from typing import NamedTuple
 import torch
 
 from .. import backends
+from ..backends.features import features_of
 from ..core.architectures import Capability
 from ..core.recipe import HEAD_DIMS, Precision
 from ..errors import SetupError, UnsupportedError
 from ..ops.checks import unsupported
-from ..utils.tracing import trace_time
+from ..utils.torch_private import trace_time
 from . import sdpa
 
 # `sageattn`'s backend, qk_dtype, pv_dtype and pv_accum_dtype
@@ -127,7 +128,9 @@ def _target(device: torch.device, options: Options) -> Target:
         return Target(obstacle=error.reason)
     except SetupError:  # `sageattn` raises it again, for a call that is worth quantizing
         target = Target(options[0] or "", installed=False)
-    if device.type != "cuda" or target.backend == "reference":
+    if device.type != "cuda" or (
+        target.backend and not features_of(target.backend).built_for_speed
+    ):
         return target
     capability, cuda = torch.cuda.get_device_capability(device), torch.backends.cuda
     flash = (

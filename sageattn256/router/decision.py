@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..backends.features import features_of
 from ..utils.tracing import replaced
 from . import tables
 from .call import Call, Request, Target
@@ -96,7 +97,9 @@ def why_dense(call: Call, request: Request, target: Target) -> str | None:
     mask = call.mask
     if call.causal or (mask and (mask.dtype != torch.bool or mask.by_query or mask.by_head)):
         return "a mask other than bool key padding"
-    return "Triton takes no density" if target.backend == "triton" else None
+    if target.backend and not features_of(target.backend).sparse:
+        return f"{target.backend.title()} takes no density"
+    return None
 
 
 def _why_pointless(call: Call, target: Target) -> str | None:

@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_variadic
 
+from ..utils.torch_private import cudnn_enabled, flash_enabled, torch_attention
 from . import slot, store
 from .call import USUAL
 from .measure import TORCH
 from .router import Router
-from .sdpa import cudnn_enabled, flash_enabled, torch_attention
 from .stats import Stats
 
 _router = Router(stats=Stats(in_graphs=False))  # nobody reads its counts

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..errors import SelfCheckError, UnsupportedError
 from ..utils.environment import is_on
 from ..utils.timing import interleaved, mean_ms
+from ..utils.torch_private import torch_attention
 from ..utils.tracing import is_recorded
 from . import sdpa, store
 from .call import Call, Options, Request, Target, describe
@@ -57,7 +58,7 @@ class Rival(NamedTuple):
         return cls(f"{named.__module__}.{named.__qualname__}", attend)
 
 
-TORCH = Rival.like_torch(sdpa.torch_attention)
+TORCH = Rival.like_torch(torch_attention)
 
 
 def find_timing(

@@ -7,18 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from ..core.recipe import Precision, check_options
 from ..errors import SelfCheckError, UnsupportedError
+from ..utils.torch_private import cudnn_enabled, flash_enabled, is_any_autocast_enabled
 from ..utils.tracing import replaced
 from . import measure, probe, sdpa, traced
 from .call import USUAL, Options, Request, describe, find_target
 from .decision import SLOWER, Route, decide
 from .measure import TORCH, Rival
 from .run import Run, quantized, report_broken, runner
-from .sdpa import cudnn_enabled, flash_enabled
 from .stats import KEPT, LEFT, QUANTIZED, Outcome, Stats, Tallies
 
 MEMO_SIZE = 1024
@@ -158,7 +157,7 @@ class Router:
             query.dtype,
             key.dtype,
             value.dtype,
-            _is_any_autocast_enabled() and sdpa.autocast_dtype(query.device),
+            is_any_autocast_enabled() and sdpa.autocast_dtype(query.device),
         )
         entry = self.memo.get((outline, details))
         if entry is None:

@@ -4,21 +4,17 @@ import math
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
+from ..utils.torch_private import is_forward_grad_enabled, is_in_forward_mode, is_in_func_transform
 
-# Not F's name for it, which the patch and users point at other functions.
-torch_attention = torch._C._nn.scaled_dot_product_attention
-# torch.backends.cuda has these behind a Python function.
-flash_enabled, cudnn_enabled = torch._C._get_flash_sdp_enabled, torch._C._get_cudnn_sdp_enabled
+Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def needs_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    if forward_ad._current_level >= 0:
+    if is_in_forward_mode():
         return True
     return torch.is_grad_enabled() and (
         query.requires_grad
@@ -36,7 +32,7 @@ def may_get_gradients() -> bool:
     """
     if is_dynamo_compiling() or torch.is_grad_enabled():
         return True
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def only_torch_can(
@@ -56,7 +52,7 @@ def only_torch_can(
         return "dropout"
     if needs_gradients(query, key, value, mask):
         of_mask = mask is not None and mask.requires_grad
-        if not train or of_mask or forward_ad._current_level >= 0:
+        if not train or of_mask or is_in_forward_mode():
             return "gradients required"
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
@@ -64,7 +60,7 @@ def only_torch_can(
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in _PLAIN:
             return "nested tensor or tensor subclass"
-    if torch._C._are_functorch_transforms_active():
+    if is_in_func_transform():
         return "inside a torch.func transform"
     return None
 

@@ -10,14 +10,15 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
-from .sdpa import torch_attention
+from ..utils.torch_private import (
+    disable_torch_function,
+    function_modes_only_set_a_device,
+    torch_attention,
+)
 
 Attention = Callable[..., Tensor]
 
@@ -43,7 +44,7 @@ def unobserved(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Call a function of ours, whose looking at the tensors is no business of an override's."""
     if is_dynamo_compiling():
         return function(*args, **kwargs)
-    with torch._C.DisableTorchFunction():
+    with disable_torch_function():
         return function(*args, **kwargs)
 
 
@@ -76,7 +77,7 @@ def call_overridden(function: Attention, args: Any, kwargs: Any) -> Tensor:
 def _only_a_default_device(arguments: Iterable[object]) -> bool:
     """`torch.set_default_device` is a function mode, but a common one that asks for no name."""
     plain = all(type(x) is Tensor or not hasattr(x, "__torch_function__") for x in arguments)
-    return plain and all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+    return plain and function_modes_only_set_a_device()
 
 
 def mend_causal_masks() -> None:

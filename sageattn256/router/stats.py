@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..utils.tracing import trace_time
+from ..utils.torch_private import trace_time
 
 logger = logging.getLogger("sageattn256")
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..backends.features import features_of
 from ..utils.tracing import replaced
 from .call import Call, Target
 
@@ -43,7 +44,8 @@ def expects_gain(call: Call, target: Target, train: bool) -> bool:
     assert target.capability is not None
     if target.weak_rival:
         return WEAK_RIVAL.met_by(call)
-    if 9 <= target.capability[0] < 12 and target.backend.startswith(("mma", "triton")):
+    behind_cudnn = target.backend and not features_of(target.backend).warp_specialized
+    if 9 <= target.capability[0] < 12 and behind_cudnn:
         return False  # cuDNN has wgmma or tcgen05 there
     if call.causal:  # the average query sees half of the keys
         call = replaced(call, queries=call.queries // 2, causal=False)

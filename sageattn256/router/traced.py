@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from ..errors import SelfCheckError
-from ..utils.tracing import replaced, trace_time
+from ..utils.torch_private import trace_time
+from ..utils.tracing import replaced
 from . import measure, probe
 from .call import Call, Mask, Options, Request, Target
 from .decision import BROKEN, Route, Timing, decide

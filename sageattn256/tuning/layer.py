@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..backends.features import features_of
 from ..core.recipe import Precision
 from ..profile import EXACT, spell
 
@@ -55,6 +56,11 @@ class Layer:
         for name, time in ms.items():
             self.total_ms[name] += time * calls
 
+    @property
+    def times_count(self) -> bool:
+        """Whether the backend that was timed, if any, is built for speed."""
+        return not self.backend or features_of(self.backend).built_for_speed
+
     def ms(self, choice: Choice | None) -> float:
         """The mean time of a call."""
         return self.total_ms[str(choice or EXACT)] / self.calls
@@ -73,7 +79,7 @@ class Layer:
         if not self.errors:
             return None, self.unsupported or "not called in the second run"
         accurate = [p for p, error in self.candidates.items() if qualifies(error, max_error)]
-        if self.backend == "reference":
+        if not self.times_count:
             sparse = [p for p in accurate if isinstance(p, Sparse)]
             accurate = [p for p in (*sparse, *PORTABLE) if p in accurate][:1]
         if not accurate:

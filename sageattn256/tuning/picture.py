@@ -22,7 +22,7 @@ def draw(
 ) -> None:
     """`choices` has each layer's precision, or None and why it stays exact."""
     columns = [*dict.fromkeys(p for layer in layers.values() for p in layer.candidates), None]
-    timed = all(layer.backend != "reference" for layer in layers.values())
+    timed = all(layer.times_count for layer in layers.values())
     sparse = any(isinstance(column, Sparse) for column in columns)
     legend = _legend(max_error, timed, sparse)
     figure = Figure(figsize=(0.55 * len(columns), (0.34 if timed else 0.25) * len(layers)))

@@ -68,7 +68,7 @@ class TunedProfile(Profile):
         errors = [layer.errors[choice] for layer, choice in timed if choice in layer.errors]
         if errors:
             lines.append(f"The largest error among the choices is {max(errors):.2%}.")
-        if any(layer.backend == "reference" for layer, _ in timed):
+        if not all(layer.times_count for layer, _ in timed):
             lines.append(
                 "The reference backend's times say nothing of a GPU's. With always=True"
                 " (--always), choices are made by error alone."

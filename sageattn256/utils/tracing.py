@@ -1,21 +1,10 @@
 """Dealing with torch's tracers, without importing the compiler."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from .torch_private import count_dispatch_modes, is_in_func_transform, is_jit_tracing
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Record = TypeVar("_Record", bound=NamedTuple)
-
-
-def trace_time(function: _Function) -> _Function:
-    """Have torch.compile call `function` while it traces, and keep the result as a constant.
-
-    `torch.compiler.assume_constant_result` sets the same mark, but imports Dynamo and Triton.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def replaced(record: _Record, **changes: Any) -> _Record:
@@ -26,4 +15,4 @@ def replaced(record: _Record, **changes: Any) -> _Record:
 
 def is_recorded() -> bool:
     """Whether a dispatch mode, `torch.jit.trace` or a `torch.func` transform sees each operator."""
-    return _len_torch_dispatch_stack() > 0 or _is_tracing() or _are_functorch_transforms_active()
+    return count_dispatch_modes() > 0 or is_jit_tracing() or is_in_func_transform()

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from sageattn256 import SetupError, UnsupportedError, backends
+from sageattn256.backends.features import FEATURES
 from sageattn256.core.recipe import BACKENDS, PRECISIONS, Precision
 from sageattn256.runtime import driver
 
@@ -28,7 +29,7 @@ with_and_without_triton = pytest.mark.parametrize("triton", [True, False], ids="
 
 
 def forget():
-    for cached in (backends.select, backends._obstacle, backends._warn_of_triton):
+    for cached in (backends.select, backends._why_unusable, backends._warn_of_triton):
         cached.cache_clear()
 
 
@@ -83,8 +84,12 @@ def test_a_backend_asked_for_is_given_or_refused_but_never_replaced(machine, gpu
 def test_volta_is_unsupported_whatever_is_installed(machine, nvrtc, triton, backend):
     machine("sm70", nvrtc, triton)
     assert backends.available(GPU) == ["reference"]
-    with pytest.raises(UnsupportedError, match=r"from (Turing|Ampere) on, got .*\(7, 0\)"):
+    with pytest.raises(UnsupportedError, match=r"from (Turing|Ampere|Hopper) on, got .*\(7, 0\)"):
         backends.select(GPU, backend)
+
+
+def test_every_backend_says_what_it_can_do():
+    assert tuple(FEATURES) == BACKENDS
 
 
 def test_turing_gets_the_mma_kernel_and_never_triton(machine):

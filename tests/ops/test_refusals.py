@@ -79,7 +79,7 @@ def test_what_cannot_run_quantized_is_unsupported_with_a_reason(changes, reason,
 @pytest.fixture
 def ampere(monkeypatch):
     monkeypatch.setattr(backends, "_capability", lambda device: (8, 6))
-    monkeypatch.setattr(backends, "_obstacle", lambda name, device: None)
+    monkeypatch.setattr(backends, "_why_unusable", lambda name, device: None)
     return lambda **options: backends.select.__wrapped__(torch.device("cuda"), "mma", **options)
 
 

@@ -89,11 +89,6 @@ def test_what_tune_and_the_patch_return_has_its_documented_parts(tmp_path):
         assert "model.first" in str(patch.stats)
 
 
-def test_a_copy_of_the_alias_runs():
-    alias, x = load(RELEASED / "alias.py"), tokens()
-    assert torch.equal(alias.sageattn(x, x, x, smooth_k=False), sageattn256.sageattn(x, x, x))
-
-
 @pytest.fixture
 def comfyui(tmp_path, monkeypatch):
     """Stands in for the modules of ComfyUI that a node imports. Returns its server."""

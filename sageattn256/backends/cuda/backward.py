@@ -12,6 +12,7 @@ from ...core.architectures import BY_TARGET
 from ...core.problem import BackwardLaunch, Problem, Tensors, views
 from ...core.recipe import Precision
 from ...runtime import driver, nvrtc
+from ...utils.torch_private import current_stream
 from .. import selfcheck
 from ..head_groups import groups
 from . import variant_in_force
@@ -138,7 +139,7 @@ class BackwardPlan:
         ]
 
     def __call__(self, tensors: Tensors, gradients: Tensors) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        stream = current_stream(self._device.index)
         workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
         base = workspace.data_ptr()
         p = BackwardParams.from_buffer_copy(self._arguments)

@@ -38,7 +38,7 @@ class BackwardVariant(Variant):
     @property
     def passes(self) -> dict[str, int]:
         """Their kernels in the order of launch, each with its blocks for `row_tiles` of rows."""
-        if self.backend == "hopper":
+        if self.warp_specialized:
             return {"dq_pass": 1, "dkv_pass": 2}
         return {"dq_pass": 1, "dv_pass": 1, "dk_pass": 1}
 
@@ -49,7 +49,7 @@ class BackwardVariant(Variant):
     @property
     def shared_bytes(self) -> int:
         operand, slots = self.config.cta_k * self.head_dim, self.config.stages
-        if self.backend == "hopper":  # dq has more rows, and the other kernel two buffers of P
+        if self.warp_specialized:  # dq has more rows, and the other kernel two buffers of P
             rows_and_p = max(2 * operand, operand + 32 * KIB)
             return 11 * KIB + rows_and_p + slots * operand  # the first term has barriers and terms
         slot, rows = operand + self.terms_bytes, self.row_tiles * operand
@@ -64,7 +64,7 @@ class BackwardVariant(Variant):
     def defines(self) -> dict[str, object]:
         return super().defines() | {
             "ROW_TILES": self.row_tiles,
-            "HANDS_OVER_P": int(self.backend == "hopper"),
+            "HANDS_OVER_P": int(self.warp_specialized),
             "BACKWARD_PARAMS_BYTES": ctypes.sizeof(BackwardParams),
         }
 
@@ -91,7 +91,7 @@ def backward_of(
         return blocks * (chosen.shared_bytes + KIB) <= card.shared_memory + KIB
 
     if not any(side % 128 for side in block_size):
-        if forward.backend == "hopper":
+        if forward.warp_specialized:
             return variant("hopper", 128, 4)
         if forward.group_keys == 128:  # a tile is whole groups of keys
             return variant("mma", 128, 2)

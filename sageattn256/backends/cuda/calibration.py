@@ -13,6 +13,7 @@ from ...core.problem import Problem
 from ...core.recipe import Precision
 from ...runtime import cache as disk
 from ...runtime import fingerprint
+from ..features import features_of
 from .configuration import Configuration
 
 Calibration = dict[int, Configuration]  # by padded head_dim
@@ -21,7 +22,7 @@ Calibration = dict[int, Configuration]  # by padded head_dim
 def applies_to(backend: str, problem: Problem, precision: Precision) -> bool:
     """Masks and other precisions need other registers, so what was timed says little of them."""
     dense = problem.mask is None and problem.block_mask is None and problem.density is None
-    return backend == "mma" and precision == Precision() and dense
+    return features_of(backend).calibrated and precision == Precision() and dense
 
 
 @cache

@@ -1,9 +1,13 @@
-"""Everything that shapes an attention kernel, and the one place that chooses it."""
+"""The tiles and pipeline of the forward attention kernels, by card, head_dim and precision.
+
+backward_variants.py chooses those of the backward pass, and calibration.py may override these.
+"""
 
 from dataclasses import dataclass, replace
 
 from ...core.architectures import TURING, Architecture
 from ...core.recipe import Precision
+from ..features import features_of
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
         return chosen
     if rows % 128 == 0:
         return replace(chosen, cta_q=128)
-    if kernel.backend == "mma":
+    if not features_of(kernel.backend).warp_specialized:
         return replace(chosen, cta_q=64, warp_q=16, ping_pong=False)
     # Two such blocks share an SM and its shared memory.
     if kernel.head_dim == 256:
@@ -59,7 +63,7 @@ def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
 
 
 def _for_dense_call(card: Architecture, kernel: Kernel) -> Configuration:
-    if kernel.backend == "hopper":
+    if features_of(kernel.backend).warp_specialized:
         return _hopper(kernel)
     chosen = _turing(kernel) if card == TURING else _mma(card, kernel)
     # These convert a float to an integer on the unit that also takes the exponentials.

@@ -11,6 +11,7 @@ from torch import Tensor
 from ...core.problem import Problem, Tensors
 from ...core.sparsity import POOL, Sparsity
 from ...runtime import driver
+from ...utils.torch_private import current_stream
 from .schedule import Work, schedule
 from .sparse import Selector, selection_bytes
 from .structs import REGIONS, Params
@@ -154,7 +155,7 @@ class Plan:
 
     def __call__(self, tensors: Tensors) -> None:
         q, k, v, out, lse, mask, query_starts, key_starts, block_mask = tensors
-        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        stream = current_stream(self._device.index)
         arguments = _Arguments.from_buffer_copy(self._arguments)
         if self._select:
             *selection, block_mask = self._select(q, k, v, mask)
@@ -229,7 +230,7 @@ def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
 
 def _steps(p: Params, variant: Variant, device: int, sms: int) -> list[driver.Step]:
     resident = p.work_tiles
-    if variant.backend == "hopper":  # its blocks are persistent
+    if variant.warp_specialized:  # its blocks are persistent
         resident = min(resident, sms * variant.attention_blocks)
     split_rows = (p.work_tiles - p.unsplit_work_tiles) // p.kv_splits * variant.config.cta_q
     threads = variant.threads

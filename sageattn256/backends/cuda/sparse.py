@@ -21,6 +21,7 @@ from ...core.sparsity import (
 )
 from ...errors import UnsupportedError
 from ...runtime import driver, nvrtc
+from ...utils.torch_private import current_stream
 from .structs import fields
 from .variants import Variant, dtype_name
 
@@ -242,7 +243,7 @@ class Selector:
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
         """Only the tensors' addresses count: the problem has their shapes and strides."""
         device = self._problem.device
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        stream = current_stream(device.index)
         selection = self._allocate()
         # torch's allocator hands this out again only to later work on the same stream.
         scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)

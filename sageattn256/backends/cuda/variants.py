@@ -14,6 +14,7 @@ from ...core.problem import Operand, Problem
 from ...core.recipe import Precision
 from ...core.sparsity import POOL
 from ...runtime import nvrtc
+from ..features import features_of
 from .configuration import Configuration, Kernel, choose
 from .structs import Params
 
@@ -75,6 +76,10 @@ class Variant:
         return usual and self.precision == Precision()
 
     @property
+    def warp_specialized(self) -> bool:
+        return features_of(self.backend).warp_specialized
+
+    @property
     def group_keys(self) -> int:
         return recipe.group_keys(self.head_dim, self.config.cta_k)
 
@@ -104,7 +109,7 @@ class Variant:
         """Dynamic shared memory. Each kernel asserts that this is enough."""
         tile, scales = self.element_bytes["Tile"], self.element_bytes["TileScales"]
         stages, q = self.config.stages, self.config.cta_q * self.head_dim
-        if self.backend == "hopper":  # barriers and scales, then the aligned tiles
+        if self.warp_specialized:  # barriers and scales, then the aligned tiles
             return 1024 * math.ceil((512 + stages * scales) / 1024) + q + stages * tile
         stage = tile + scales
         return stages * stage + (max(0, q - stage) if self.config.q_in_registers else q)
@@ -112,12 +117,12 @@ class Variant:
     @property
     def attention_blocks(self) -> int:
         """Blocks of the attention kernel that an SM surely holds."""
-        return 2 if self.backend == "hopper" and self.config.cta_q == 64 else 1
+        return 2 if self.warp_specialized and self.config.cta_q == 64 else 1
 
     @property
     def threads(self) -> dict[str, int]:
         """A block's threads, for each kernel."""
-        producer = 128 if self.backend == "hopper" else 0
+        producer = 128 if self.warp_specialized else 0
         return {
             "classify": 512,
             "statistics": 2 * self.head_dim,
@@ -130,7 +135,7 @@ class Variant:
     def has_lean_prepass(self) -> bool:
         """Whether this is Hopper's, and reads K and V in order, in vectors of 16-bit numbers."""
         in_vectors = self.aligned and torch.float32 not in self.dtypes[1:]
-        return self.backend == "hopper" and in_vectors and self.sparsity != "density"
+        return self.warp_specialized and in_vectors and self.sparsity != "density"
 
     @property
     def quantize_blocks(self) -> int:
@@ -189,7 +194,8 @@ class Variant:
 
 def oldest_nvrtc(backend: str, precision: Precision) -> tuple[int, int]:
     fp16_sums_of_fp8 = precision.pv == "fp8" and precision.accum != "fp32"
-    return nvrtc.FP16_SUMS_OF_FP8 if backend == "mma" and fp16_sums_of_fp8 else nvrtc.OLDEST
+    on_mma_sync = not features_of(backend).warp_specialized
+    return nvrtc.FP16_SUMS_OF_FP8 if on_mma_sync and fp16_sums_of_fp8 else nvrtc.OLDEST
 
 
 def variant_for(

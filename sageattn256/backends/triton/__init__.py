@@ -1,5 +1,7 @@
 """The reference's steps, under the same names, in Triton. `plan.py` launches them in order."""
 
+from functools import partial
+
 import torch
 import triton
 from torch.torch_version import TorchVersion
@@ -7,6 +9,7 @@ from torch.torch_version import TorchVersion
 from ...core.problem import Launch, Problem
 from ...core.recipe import Precision, padded_head_dim
 from ...errors import SetupError
+from .. import selfcheck
 from ..head_groups import bounded
 from .plan import Plan
 from .tiles import choose_tiles
@@ -16,6 +19,14 @@ _INTERPRETED_AS = (9, 0)
 
 
 def prepare(problem: Problem, precision: Precision) -> Launch:
+    plan = partial(_unchecked_plan, precision=precision)
+    title = f"triton d{padded_head_dim(problem.head_dim)} {precision}"
+    subject = selfcheck.Subject(title, f"Triton {triton.__version__}", precision, plan)
+    selfcheck.require(subject, problem)
+    return plan(problem)
+
+
+def _unchecked_plan(problem: Problem, precision: Precision) -> Launch:
     on_gpu = problem.device.type == "cuda"
     capability = torch.cuda.get_device_capability(problem.device) if on_gpu else _INTERPRETED_AS
     half_sums_of_fp8 = precision.pv == "fp8" and precision.accum != "fp32"

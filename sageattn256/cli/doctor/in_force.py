@@ -7,6 +7,7 @@ import torch
 from ... import backends, router
 from ...backends import cuda, selfcheck
 from ...backends.cuda import calibration
+from ...backends.features import features_of
 from ...core import recipe
 from ...errors import SetupError, UnsupportedError
 from ...ops import checks
@@ -21,9 +22,9 @@ def findings(device: torch.device) -> Iterator[Finding]:
         yield Finding("backend", "none, so every routed call goes to torch")
         return
     yield Finding("backend", f"{backend} {precision}")
-    if backend == "reference":
+    if not features_of(backend).built_for_speed:
         return
-    if backend != "triton":
+    if features_of(backend).uses_nvrtc:
         yield Finding("configurations", _configurations(backend, precision, device))
         yield _calibration(backend, device)
     try:
@@ -49,7 +50,7 @@ def _calibration(backend: str, device: torch.device) -> Finding:
         return Finding("calibration", f"stored for the mma backend at head_dim {widths}")
     cure = f"To look for faster ones, run: {hints.command('calibrate')}"
     text = "none, so the configurations are the built-in ones"
-    return Finding("calibration", text, cure if backend == "mma" else "")
+    return Finding("calibration", text, cure if features_of(backend).calibrated else "")
 
 
 def _self_checks(device: torch.device) -> Iterator[Finding]:

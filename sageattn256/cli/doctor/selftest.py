@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from ... import backends
+from ...backends.features import features_of
 from ...backends.selfcheck import expected_error
 from ...bench.contenders import ours, torch_default
 from ...bench.masks import key_padding, two_segments
@@ -28,8 +29,8 @@ def findings(device: torch.device, all_precisions: bool) -> Iterator[Finding]:
         except UnsupportedError:
             yield Finding(backend, "not for this device")
             continue
-        except SetupError as error:  # Triton is optional
-            yield Finding(backend, "not usable", str(error), backend != "triton")
+        except SetupError as error:
+            yield Finding(backend, "not usable", str(error), not features_of(backend).optional)
             continue
         for precision in backends.precisions(backend, device) if all_precisions else [default]:
             yield _test(backend, precision, device)
@@ -55,7 +56,8 @@ def _test(backend: str, precision: Precision, device: torch.device) -> Finding:
         wrong = [f"{error:.2%} at {name}" for name, error in errors.items() if not error <= limit]
         if wrong:
             return Finding(subject, f"error over {limit:.1%}: {'; '.join(wrong)}", cure, True)
-        case = (LARGE if device.type == "cuda" and backend != "reference" else SMALL).inputs(device)
+        fast = device.type == "cuda" and features_of(backend).built_for_speed
+        case = (LARGE if fast else SMALL).inputs(device)
         ms = interleaved({"torch": torch_default(case), "ours": contender(case)}, device, rounds=3)
     except Exception as error:  # the other backends are still tested
         mendable = isinstance(error, SetupError | torch.OutOfMemoryError)

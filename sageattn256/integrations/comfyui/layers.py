@@ -7,6 +7,8 @@ from types import FrameType
 
 from torch import nn
 
+from ...utils.torch_private import MODULE_CALL, uncompiled_path
+
 DENOISER = "diffusion_model"  # ComfyUI's name for the network, with which its LoRA keys begin
 
 _BLOCKS = re.compile(r"(?:(?P<list>[A-Za-z_][\w.]*)\.)?(?P<first>[0-9]+)(?:-(?P<last>[0-9]+))?")
@@ -15,7 +17,7 @@ _BLOCKS = re.compile(r"(?:(?P<list>[A-Za-z_][\w.]*)\.)?(?P<first>[0-9]+)(?:-(?P<
 def named_modules(denoiser: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """As before any part was wrapped by torch.compile."""
     for name, module in denoiser.named_modules(prefix=DENOISER):
-        yield name.replace("._orig_mod", ""), module
+        yield uncompiled_path(name), module
 
 
 def calling_module() -> nn.Module | None:
@@ -26,7 +28,7 @@ def calling_module() -> nn.Module | None:
     """
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "_call_impl":
+        if frame.f_code.co_name == MODULE_CALL:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None

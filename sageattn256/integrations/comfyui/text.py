@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ...utils.torch_private import uncompiled
+
 _TEXT_FIRST = {
     "Flux",
     "HunyuanVideo",
@@ -22,7 +24,7 @@ _PROMPTS = "c_crossattn", "txt_byt5", "clip_fea"
 
 def text_tokens(denoiser: nn.Module, inputs: Mapping[str, Any]) -> slice | None:
     """`inputs` are the arguments of ComfyUI's `apply_model`."""
-    denoiser = getattr(denoiser, "_orig_mod", denoiser)
+    denoiser = uncompiled(denoiser)
     classes = _classes(denoiser)
     if inputs.get("c_crossattn") is None or classes.isdisjoint(_TEXT_FIRST | _TEXT_LAST):
         return None
@@ -41,7 +43,7 @@ def describe_text(denoiser: nn.Module, text: slice | None) -> str:
     if text is not None:
         end, count = ("last", -text.start) if text.stop is None else ("first", text.stop)
         return f"Under a density, the text stays dense: the {end} {count} tokens"
-    if _classes(getattr(denoiser, "_orig_mod", denoiser)) & _CROSS_ATTENTION:
+    if _classes(uncompiled(denoiser)) & _CROSS_ATTENTION:
         return "Under a density, the text stays dense: it has its own cross-attention"
     return "Under a density, no text tokens were found to keep dense"
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ...router import Request, Rival
+from ...utils.torch_private import has_child, uncompiled, uncompiled_path
 from . import site
 from .scope import Attend
 
@@ -23,11 +24,11 @@ _Self = TypeVar("_Self", bound="Interception")
 def denoisers(pipe: Any) -> dict[str, nn.Module]:
     """The models that a pipeline runs at every step, by name. A bare module is named "model"."""
     if isinstance(pipe, nn.Module):
-        return {"model": _uncompiled(pipe)}
+        return {"model": uncompiled(pipe)}
     found = {
-        name: _uncompiled(part)
+        name: uncompiled(part)
         for name, part in getattr(pipe, "__dict__", {}).items()
-        if isinstance(part, nn.Module) and _is_denoiser(name, _uncompiled(part))
+        if isinstance(part, nn.Module) and _is_denoiser(name, uncompiled(part))
     }
     if not found:
         raise TypeError(
@@ -69,7 +70,7 @@ class Interception:
         for name, denoiser in denoisers(pipe).items():
             for path, module in denoiser.named_modules(prefix=name):
                 if module is denoiser or _is_attention(module):
-                    attend = attend_for(path.replace("._orig_mod", ""))
+                    attend = attend_for(uncompiled_path(path))
                     innermost = list(filter(_is_attention, module.modules())) == [module]
                     attend.expects_call = innermost or _names_flex(module)
                     self._added.append((weakref.ref(module), attend))
@@ -103,10 +104,6 @@ class Interception:
         self.undo()
 
 
-def _uncompiled(module: nn.Module) -> nn.Module:
-    return getattr(module, "_orig_mod", module)
-
-
 def _is_denoiser(name: str, module: nn.Module) -> bool:
     if _DENOISER_WORDS & set(name.split("_")):
         return True
@@ -117,7 +114,7 @@ def _is_denoiser(name: str, module: nn.Module) -> bool:
 def _is_attention(module: nn.Module) -> bool:
     return (
         "processor" in vars(module)
-        or "processor" in module._modules
+        or has_child(module, "processor")
         or type(module).__name__.endswith("Attention")
         or not _ATTENTION_FUNCTIONS.isdisjoint(_names_in_forward(module))
         or _names_flex(module)

@@ -3,11 +3,11 @@
 import threading
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
 from ...router import Request, Rival, Router
 from ...router.stats import LEFT
+from ...utils.torch_private import is_forward_grad_enabled, saved_tensors_hooks
 from .scope import Attend
 
 BYPASSED = "the layer uses FlexAttention or another kernel, not torch's attention function"
@@ -61,5 +61,5 @@ class TrainingLayer(Layer):
 
 def _innermost_checkpoint() -> tuple[int, bool]:
     """One kind sets hooks on saved tensors. The reentrant kind turns forward mode off."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    return id(hooks and hooks[0]), torch._C._is_fwd_grad_enabled()
+    hooks = saved_tensors_hooks()
+    return id(hooks and hooks[0]), is_forward_grad_enabled()

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...profile import Profile, as_profile
 from ...router import USUAL, Request, Router
 from ...router.stats import Stats
 from ...router.steps import Steps, check_density
+from ...utils.torch_private import disable_dynamo
 from . import parallel
 from .clock import Clock, argument_reader
 from .hooks import Interception, denoisers
@@ -55,7 +55,7 @@ def _step_setter(
 ) -> Callable[[Any, Any], None]:
     timestep = argument_reader(denoiser, "timestep")
 
-    @torch._disable_dynamo  # a graph that held the step's number would serve that step alone
+    @disable_dynamo  # a graph that held the step's number would serve that step alone
     def begin(args: Any, kwargs: Any) -> None:
         why_exact, dense = None, False
         if clock is not None and (now := clock.read(timestep(args, kwargs))) is not None:

@@ -21,8 +21,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from ...router import TORCH, USUAL, Request, Rival, scaled_dot_product_attention, slot
-from ...router.sdpa import cudnn_enabled, flash_enabled, torch_attention
 from ...router.stats import layer_family
+from ...utils.torch_private import cudnn_enabled, flash_enabled, torch_attention
 
 
 class Attend:

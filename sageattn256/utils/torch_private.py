@@ -1,0 +1,84 @@
+"""The private names of torch that this package needs. A new torch may move any of them.
+
+Most are aliases, so that they add no Python call, and torch.compile knows them as torch's own.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# torch's attention itself. `F.scaled_dot_product_attention` may have been pointed elsewhere.
+torch_attention = torch._C._nn.scaled_dot_product_attention
+# torch.backends.cuda has these two behind a Python function.
+flash_enabled = torch._C._get_flash_sdp_enabled
+cudnn_enabled = torch._C._get_cudnn_sdp_enabled
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
+is_in_func_transform = torch._C._are_functorch_transforms_active
+is_jit_tracing = torch._C._is_tracing
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+disable_torch_function = torch._C.DisableTorchFunction
+disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable` would import Dynamo at once
+
+_COMPILED_CHILD = "_orig_mod"  # the model's name inside torch.compile's wrapper
+MODULE_CALL = "_call_impl"  # the method of nn.Module that runs `forward`
+
+
+def current_stream(device_index: int) -> int:
+    """The driver's handle of the current CUDA stream, without building a `torch.cuda.Stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def is_in_forward_mode() -> bool:
+    """Whether a level of forward-mode autograd is open."""
+    return forward_ad._current_level >= 0
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks on saved tensors."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def function_modes_only_set_a_device() -> bool:
+    """Whether each active `TorchFunctionMode` is the one behind `torch.set_default_device`."""
+    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The model inside torch.compile's wrapper, or the module itself."""
+    return getattr(module, _COMPILED_CHILD, module)
+
+
+def uncompiled_path(path: str) -> str:
+    """A submodule's dotted name, as it would be without torch.compile's wrappers."""
+    return path.replace(f".{_COMPILED_CHILD}", "")
+
+
+def has_child(module: nn.Module, name: str) -> bool:
+    """Without going through `__getattr__`, which wrappers forward."""
+    return name in module._modules
+
+
+def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
+    return torch._int_mm(a, b)
+
+
+def fp8_matmul(a: Tensor, b: Tensor, scale: Tensor) -> Tensor:
+    return torch._scaled_mm(a, b, scale, scale, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def trace_time(function: _Function) -> _Function:
+    """Have torch.compile call `function` while it traces, and keep the result as a constant.
+
+    `torch.compiler.assume_constant_result` sets the same mark, but imports Dynamo and Triton.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
