@@ -8,6 +8,7 @@ so tests keep to bfloat16 at head_dim 64 unless they are about something else.
 import math
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from unittest import mock
 
 import pytest
@@ -104,6 +105,11 @@ every_kernel = on_backends(*KERNELS)
 every_width = pytest.mark.parametrize("head_dim", WIDTHS, ids="d{}".format)
 
 
+def emptied(cached):
+    """The same function with a cache of its own, to patch in for the length of a test."""
+    return cache(cached.__wrapped__)
+
+
 @contextmanager
 def quantizing(early_heads, prepass_sms):
     """Whatever a call's size, `prepass_sms` SMs quantize all but the first KV heads."""
@@ -111,7 +117,7 @@ def quantizing(early_heads, prepass_sms):
         cuda_forward, "schedule", lambda *_: Schedule(0, 0, 1, early_heads, prepass_sms)
     )
     unchecked = mock.patch.dict("os.environ", SAGEATTN256_SELF_CHECK="0")  # its calls are smaller
-    with forced, unchecked, mock.patch.object(forward, "_prepared", {}):
+    with forced, unchecked, mock.patch.object(forward, "_prepared", emptied(forward._prepared)):
         yield
 
 

@@ -15,6 +15,7 @@ from sageattn256.backends.triton.tiles import choose_tiles
 from sageattn256.core import recipe
 from sageattn256.core.problem import Tensors
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import PACKED, Arguments
 
 
 def steps(
@@ -30,13 +31,16 @@ def steps(
     """The launches of a call with two heads."""
     shape = (tokens, 2, head_dim) if packed else (1, 2, tokens, head_dim)
     x = torch.empty(shape, dtype=dtype)
-    layout, sequences = (checks.PACKED, (1, tokens, tokens)) if packed else ("HND", None)
     starts = torch.tensor([0, tokens], dtype=torch.int32) if packed else None
-    problem = checks.describe(x, x, x, mask, layout, False, None, sequences, True)
+    problem = checks.problem_of(
+        Arguments(x, x, x, mask, starts, starts, tokens, tokens, PACKED if packed else "HND")
+    )
     width = recipe.padded_head_dim(head_dim)
     tiles = tiles or choose_tiles(capability, width, precision, mask is not None)
     return list(
-        Plan(problem, precision, tiles).steps(Tensors(x, x, x, x, None, mask, starts, starts))
+        Plan(problem, precision, tiles).kernel_calls(
+            Tensors(x, x, x, x, None, mask, starts, starts)
+        )
     )
 
 

@@ -25,6 +25,7 @@ from ..core.problem import Problem, Tensors
 from ..core.recipe import Precision
 from ..errors import SelfCheckError, UnsupportedError
 from ..ops import checks
+from ..ops.arguments import Arguments
 from ..runtime import cache, fingerprint, nvrtc
 from ..utils.table import render
 from ..utils.timing import Call
@@ -131,7 +132,7 @@ def _keep(device: torch.device, width: int, config: Configuration | None) -> Non
 
 def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
     """A trial of each configuration that fits, and torch's time."""
-    problem = checks.describe(case.q, case.k, case.v, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(case.q, case.k, case.v))
     assert problem is not None
     variants = _that_fit(problem)
     out = torch.empty_like(case.q)

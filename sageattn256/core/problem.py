@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+VECTOR_BYTES = 16  # what the kernels load at once, where the inputs' alignment lets them
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -26,10 +28,30 @@ class Operand:
     def view(self, tensor: Tensor) -> Tensor:
         return tensor.as_strided(self.shape, self.strides)
 
+    @property
+    def has_aligned_rows(self) -> bool:
+        """Whether each token's channels are whole vectors, given an aligned pointer."""
+        *outer, channel = self.strides
+        whole = all(stride * self.dtype.itemsize % VECTOR_BYTES == 0 for stride in outer)
+        return whole and channel == 1 and self.shape[3] % 8 == 0
+
     def masks_keys_alone(self, heads_per_kv_head: int) -> bool:
         """Whether this mask is bool, and the same for all queries of a KV head."""
         same_for_heads = self.strides[1] == 0 or heads_per_kv_head == 1
         return self.dtype == torch.bool and self.strides[2] == 0 and same_for_heads
+
+
+class MaskKind(NamedTuple):
+    """What selects the kernel for an `attn_mask`."""
+
+    dtype: torch.dtype
+    by_query: bool  # it may differ among queries; if bool, also among a KV head's query heads
+    contiguous: bool  # along the keys
+
+    @property
+    def of_keys(self) -> bool:
+        """Whether it only hides keys, as padding does."""
+        return self.dtype == torch.bool and not self.by_query
 
 
 @dataclass(frozen=True)
@@ -53,7 +75,7 @@ class Problem:
     packed: bool
     causal: bool
     scale: float
-    aligned: bool  # q, k and v start at multiples of 16 bytes
+    aligned_pointers: bool  # q, k and v start at multiples of VECTOR_BYTES
     block_mask: Operand | None = None  # expanded to (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int] = (0, 0)  # its queries and keys, in multiples of 64
     density: float | None = None  # below 1
@@ -72,8 +94,19 @@ class Problem:
         return self.q.shape[3]
 
     @property
-    def masks_keys_alone(self) -> bool:
-        return self.mask is not None and self.mask.masks_keys_alone(self.heads // self.kv_heads)
+    def aligned(self) -> bool:
+        """Whether Q, K and V can be loaded in vectors. Kernels and self-check both go by this."""
+        return self.aligned_pointers and all(x.has_aligned_rows for x in (self.q, self.k, self.v))
+
+    @property
+    def mask_kind(self) -> MaskKind | None:
+        if self.mask is None:
+            return None
+        dtype, strides = self.mask.dtype, self.mask.strides
+        by_query = strides[2] != 0
+        if dtype == torch.bool:
+            by_query = not self.mask.masks_keys_alone(self.heads // self.kv_heads)
+        return MaskKind(dtype, by_query, contiguous=strides[3] == 1 or self.keys == 1)
 
 
 class Tensors(NamedTuple):

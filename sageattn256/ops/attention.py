@@ -1,6 +1,5 @@
 """The functions that always compute quantized attention."""
 
-from collections.abc import Callable
 from numbers import Integral, Real
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ..utils.torch_private import is_in_forward_mode
 from ..utils.tracing import is_recorded
 from . import backward, forward
-from .checks import PACKED
+from .arguments import PACKED, Arguments
 from .keywords import resolve
 from .sparse import BLOCK_SIZE, check_sparse
 
@@ -66,11 +65,25 @@ def sageattn(
         raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
     if sm_scale is not None and type(sm_scale) is not float:
         sm_scale = _as_scale(sm_scale)
-    how = (tensor_layout, bool(is_causal), sm_scale, bool(return_lse))
-    options: tuple = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
+    sparse = {}
     if not (block_mask is density is dense_tokens is None and block_size == BLOCK_SIZE):
-        options += check_sparse(block_mask, block_size, density, dense_tokens)
-    out, lse = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, None, None, 0, 0, *how, *options)
+        sparse = check_sparse(block_mask, block_size, density, dense_tokens)
+    call = Arguments(
+        q,
+        k,
+        v,
+        attn_mask,
+        layout=tensor_layout,
+        causal=bool(is_causal),
+        sm_scale=sm_scale,
+        return_lse=bool(return_lse),
+        backend=backend,
+        qk_dtype=qk_dtype,
+        pv_dtype=pv_dtype,
+        pv_accum_dtype=pv_accum_dtype,
+        **sparse,
+    )
+    out, lse = _dispatch(call)
     return (out, lse) if return_lse else out
 
 
@@ -109,18 +122,30 @@ def sageattn_varlen(
             "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
             f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
         )
-    longest = _as_length("max_seqlen_q", max_seqlen_q), _as_length("max_seqlen_k", max_seqlen_k)
-    sequences = (cu_seqlens_q, cu_seqlens_k, *longest)
-    how = (PACKED, bool(is_causal), None if sm_scale is None else _as_scale(sm_scale), False)
-    options = (backend, qk_dtype, pv_dtype, pv_accum_dtype)
-    out, _ = _entry(q, k, v, attn_mask)(q, k, v, attn_mask, *sequences, *how, *options)
-    return out
+    call = Arguments(
+        q,
+        k,
+        v,
+        attn_mask,
+        query_starts=cu_seqlens_q,
+        key_starts=cu_seqlens_k,
+        max_queries=_as_length("max_seqlen_q", max_seqlen_q),
+        max_keys=_as_length("max_seqlen_k", max_seqlen_k),
+        layout=PACKED,
+        causal=bool(is_causal),
+        sm_scale=None if sm_scale is None else _as_scale(sm_scale),
+        backend=backend,
+        qk_dtype=qk_dtype,
+        pv_dtype=pv_dtype,
+        pv_accum_dtype=pv_accum_dtype,
+    )
+    return _dispatch(call)[0]
 
 
 def _as_scale(value: Any) -> float:
     # Prepared calls are looked up by the scale, and a tensor would match whatever it now holds.
     if isinstance(value, Tensor) and value.numel() == 1:
-        backward.wanted("sm_scale", value)
+        backward.needs_gradient("sm_scale", value)
     elif not isinstance(value, (Real, torch.SymFloat)):
         raise TypeError(f"sm_scale must be a number, got {value!r}")
     return float(value)
@@ -135,19 +160,20 @@ def _as_length(name: str, value: Any) -> Any:
     return int(length)
 
 
-def _entry(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Callable[..., Any]:
-    """The operator for whatever traces the call; else its body, which saves the dispatch."""
+def _dispatch(call: Arguments) -> tuple[Tensor, Any]:
+    """Call the operator under autograd or a tracer. Else call its body, which costs less."""
+    q, mask = call.q, call.mask
     plain, differentiable, forward_mode = True, False, is_in_forward_mode()
-    inputs = (("q", q), ("k", k), ("v", v))
+    inputs = (("q", q), ("k", call.k), ("v", call.v))
     for name, x in inputs if mask is None else (*inputs, ("attn_mask", mask)):
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {x!r}")
             plain = False
         if x.requires_grad or forward_mode:
-            differentiable |= backward.wanted(name, x)
+            differentiable |= backward.needs_gradient(name, x)
     if differentiable:
-        return backward.attention
+        return backward.attention_with_lse(call)
     if torch.compiler.is_compiling() or not plain or q.is_meta or is_recorded():
-        return forward.attention
-    return forward.run
+        return forward.attention(*call)
+    return forward.run(call)

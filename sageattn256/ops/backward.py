@@ -1,33 +1,22 @@
 """The derivative of the operator: `torch.ops.sageattn256.attention_backward`, and its autograd."""
 
-from collections import namedtuple
-from collections.abc import Hashable
-from typing import Any, cast
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import backends
-from ..core.problem import BackwardLaunch, Tensors
+from ..core.problem import VECTOR_BYTES, BackwardLaunch
 from ..errors import UnsupportedError
 from ..utils.torch_private import is_in_func_transform
+from ..utils.tracing import replaced
 from . import checks, forward
-from .sparse import Sparse
-
-_SCHEMA = forward.attention._schema.arguments
-# The forward operator's arguments. The dispatcher leaves out trailing ones that have their default.
-Call: Any = cast(Any, namedtuple)(
-    "Call",
-    [x.name for x in _SCHEMA],
-    defaults=[x.default_value for x in _SCHEMA if x.has_default_value()],
-)
-_RETURN_LSE = Call._fields.index("return_lse")
-_MAX_PREPARED = 256
-_prepared: dict[Hashable, tuple[BackwardLaunch | None, bool]] = {}
+from .arguments import PACKED, SCHEMA, Arguments, Signature, signature_of
 
 
-def wanted(name: str, x: Tensor) -> bool:
+def needs_gradient(name: str, x: Tensor) -> bool:
     """Whether autograd will ask for this argument's gradient. Raises if there is none to give."""
     if forward_ad.unpack_dual(x).tangent is not None:
         raise _refusal(f"{name} requires a gradient in forward mode")
@@ -48,26 +37,22 @@ def _refusal(what: str) -> UnsupportedError:
     )
 
 
-def attention(*call: Any) -> tuple[Tensor, Tensor]:
-    """The operator, always with the LSE, which the backward pass needs."""
-    return forward.attention(*call[:_RETURN_LSE], True, *call[_RETURN_LSE + 1 :])
-
-
-def _options(call: Call) -> tuple[str | None, ...]:
-    return call.backend, call.qk_dtype, call.pv_dtype, call.pv_accum_dtype
+def attention_with_lse(call: Arguments) -> tuple[Tensor, Tensor]:
+    """The forward operator, always with the LSE, which the backward pass needs."""
+    return forward.attention(*replaced(call, return_lse=True))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     """Keeps what torch's attention keeps. Refuses now what the backward pass would have to."""
-    call = Call(*inputs)
+    call = Arguments(*inputs)
     if call.mask is not None and call.mask.requires_grad:
         raise _refusal("attn_mask requires a gradient")
     if call.density is not None:
         raise _refusal(f"an input requires a gradient through density={call.density}")
-    backends.check_backward(*backends.select(call.q.device, *_options(call)))
+    backends.check_backward(*forward.select(call, call.q.device))
     tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
     ctx.save_for_backward(*output, *tensors.values())
-    ctx.names, ctx.call = list(tensors), call._replace(**dict.fromkeys(tensors))
+    ctx.names, ctx.call = list(tensors), replaced(call, **dict.fromkeys(tensors))
     ctx.set_materialize_grads(False)
 
 
@@ -75,7 +60,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     out, lse, *tensors = ctx.saved_tensors
     call = ctx.call._replace(**dict(zip(ctx.names, tensors, strict=True)))
     if not call.return_lse:  # the operator was called directly, as by an exported program
-        d_lse, lse = None, attention(*call)[1]
+        d_lse, lse = None, attention_with_lse(call)[1]
     d_out = torch.zeros_like(out) if d_out is None else d_out
     inputs = call.q, call.k, call.v
     if len({x.dtype for x in inputs}) > 1:  # the kernels take one dtype, and this changes no value
@@ -86,7 +71,7 @@ def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tupl
     return *(result.to(x.dtype) for result, x in zip(results, inputs, strict=True)), *rest
 
 
-def _empty_gradients(call: Call) -> tuple[Tensor, ...]:
+def _empty_gradients(call: Arguments) -> tuple[Tensor, ...]:
     inputs = call.q, call.k, call.v
     strides = (checks.output_strides(x, call.layout) for x in inputs)
     return tuple(x.new_empty_strided(x.shape, own) for x, own in zip(inputs, strides, strict=True))
@@ -95,31 +80,21 @@ def _empty_gradients(call: Call) -> tuple[Tensor, ...]:
 def _run(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    call = Call(*arguments)
-    q, k, v, mask = call.q, call.k, call.v, call.mask
+    call = Arguments(*arguments)
     dq, dk, dv = results = _empty_gradients(call)
-    # Hooks on saved tensors may have moved these. The gradient of a sum is one number, expanded.
-    if out.stride() != dq.stride() or out.data_ptr() % 16:
+    # Hooks on saved tensors may have moved `out`. A sum's gradient is one number, expanded.
+    if out.stride() != dq.stride() or out.data_ptr() % VECTOR_BYTES:
         out = torch.empty_like(dq).copy_(out)
     if d_out.stride(-1) != 1:
         d_out = d_out.contiguous()
-    starts, sequences = [None, None], None
-    if call.query_starts is not None:
-        starts = [
-            x.to(q.device, torch.int32).contiguous() for x in (call.query_starts, call.key_starts)
-        ]
-        sequences = (len(call.query_starts) - 1, call.max_queries, call.max_keys)
+    if call.layout == PACKED:
+        call = forward.with_starts_on_device(call)
     d_lse = None if d_lse is None else d_lse.contiguous()
-    tensors = Tensors._make((q, k, v, out, lse.contiguous(), mask, *starts, call.block_mask))
+    tensors = forward.tensors_of(call, out, lse.contiguous())
     gradients = tensors._replace(q=dq, k=dk, v=dv, out=d_out, lse=d_lse)
 
-    signature = tuple(map(_form, (d_out, *call)))
-    prepared = _prepared.get(signature)
-    if prepared is None:
-        if len(_prepared) >= _MAX_PREPARED:
-            _prepared.clear()
-        prepared = _prepared[signature] = _prepare(call, sequences, gradients)
-    launch, fills_all = prepared
+    d_out_is_aligned = d_out.data_ptr() % VECTOR_BYTES == 0
+    launch, fills_all = _prepared(signature_of(call), d_out.stride(), d_out_is_aligned)
     if not fills_all:
         for result in results:
             result.zero_()
@@ -128,35 +103,26 @@ def _run(
     return results
 
 
-def _form(x: Any) -> Hashable:
-    """All of an argument that a launch may depend on."""
-    if isinstance(x, Tensor):
-        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16 == 0
-    return x
-
-
-def _prepare(
-    call: Call, sequences: tuple[int, int, int] | None, gradients: Tensors
+@lru_cache(maxsize=256)
+def _prepared(
+    signature: Signature, d_out_strides: tuple[int, ...], d_out_is_aligned: bool
 ) -> tuple[BackwardLaunch | None, bool]:
     """The launch, and whether it writes the gradients of all tokens."""
-    q, k, v = call.q, call.k, call.v
-    aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
-    how = (call.layout, call.causal, call.sm_scale, sequences, aligned)
-    sparse = Sparse(call.block_mask, call.block_q, call.block_k)
-    problem = checks.describe(q, k, v, call.mask, *how, sparse)
-    name, precision = backends.select(q.device, *_options(call))
-    backends.check_backward(name, precision)
+    problem, call = checks.problem_of(signature), signature.on_meta()
+    backend, precision = forward.select(call, signature.devices()["q"])
+    backends.check_backward(backend, precision)
     if problem is None:
         return None, False
-    gradient_problem = checks.describe_gradients(problem, gradients, call.layout)
-    launch = backends.prepare_backward(name, problem, gradient_problem, precision)
-    return launch, not problem.packed and problem.keys == checks.as_hnd(k, call.layout).shape[2]
+    gradient_problem = checks.gradient_problem_of(problem, call, d_out_strides, d_out_is_aligned)
+    launch = backends.prepare_backward(backend, problem, gradient_problem, precision)
+    keys = checks.as_hnd(call.k, call.layout).shape[2]
+    return launch, not problem.packed and problem.keys == keys
 
 
 def _fake(
     d_out: Tensor, d_lse: Tensor | None, out: Tensor, lse: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    return _empty_gradients(Call(*arguments))
+    return _empty_gradients(Arguments(*arguments))
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
@@ -169,8 +135,7 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
 _NAME = "sageattn256::attention_backward"
 torch.library.define(
     _NAME,
-    f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {forward.ARGUMENTS}) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"(Tensor d_out, Tensor? d_lse, Tensor out, Tensor lse, {SCHEMA}) -> (Tensor, Tensor, Tensor)",
     tags=forward.TAGS,
 )
 torch.library.impl(_NAME, "default", _run)

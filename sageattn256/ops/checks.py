@@ -1,4 +1,4 @@
-"""Checks of a call's tensors, and their description for a backend."""
+"""Checks of a call's tensors, and the `Problem` that a backend gets for it."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.problem import Operand, Problem, Tensors
+from ..core.problem import Operand, Problem
 from ..core.recipe import HEAD_DIMS
 from ..errors import UnsupportedError
-from .sparse import Sparse
+from .arguments import PACKED, Arguments, Signature, signature_of
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = HEAD_DIMS[-1]
@@ -18,8 +18,6 @@ MAX_HEAD_DIM = HEAD_DIMS[-1]
 MAX_TOKENS = 1 << 30
 MAX_BLOCKS = 1 << 29  # of 32 tokens, over all batch entries and heads
 MAX_SCALE = 1e38  # times log2(e), it is still a float32
-
-PACKED = "packed"  # the layout (tokens, heads, head_dim) of sageattn_varlen
 
 
 def as_hnd(x: Tensor, layout: str) -> Tensor:
@@ -62,16 +60,20 @@ def _too_large(batch: int, heads: int, tokens: int) -> bool:
     return tokens > MAX_TOKENS or batch * heads * ((tokens + 31) // 32) > MAX_BLOCKS
 
 
+def _check_devices(devices: dict[str, torch.device]) -> None:
+    if len(set(devices.values())) > 1:
+        each = ", ".join(f"{name} on {device}" for name, device in devices.items())
+        raise ValueError(f"all tensors must be on one device; got {each}")
+
+
 def check_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
     """Raise unless these HND tensors can be attended over."""
     named = {"q": q, "k": k, "v": v} | ({} if mask is None else {"attn_mask": mask})
 
     def shown() -> str:
-        each = (f"{n} {tuple(x.shape)} {x.dtype} on {x.device}" for n, x in named.items())
+        each = (f"{n} {tuple(x.shape)} {x.dtype}" for n, x in named.items())
         return f"got, in HND order, {', '.join(each)}"
 
-    if any(x.device != q.device for x in named.values()):
-        raise ValueError(f"all tensors must be on one device; {shown()}")
     if k.shape[3] != q.shape[3]:
         raise ValueError(f"q and k must have the same head_dim; {shown()}")
     if k.shape[2] != v.shape[2]:
@@ -121,29 +123,21 @@ def output_strides(q: Tensor, layout: str) -> tuple[int, ...]:
     return outer * inner * head_dim, inner * head_dim, head_dim, 1
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    layout: str,
-    causal: bool,
-    sm_scale: float | None,
-    sequences: tuple[int, int, int] | None,
-    aligned: bool,
-    sparse: Sparse | None = None,
-) -> Problem | None:
-    """Check a call and describe it. None means that there is nothing to attend over.
-
-    `sequences` is (count, longest query length, longest key length) for the packed layout.
-    """
+def problem_of(call: Arguments | Signature) -> Problem | None:
+    """Check a call, and state it for a backend. None means that there is nothing to attend over."""
+    signature = signature_of(call) if isinstance(call, Arguments) else call
+    call, devices = signature.on_meta(), signature.devices()
+    q, k, v, mask, layout, sm_scale = call.q, call.k, call.v, call.mask, call.layout, call.sm_scale
+    _check_devices(devices)
     check_ranks(q, k, v, layout)
     out = torch.empty_strided(q.shape, output_strides(q, layout), dtype=q.dtype, device="meta")
     q, k, v, out = (as_hnd(x, layout) for x in (q, k, v, out))
     check_tensors(q, k, v, mask)
     if sm_scale is not None and not abs(sm_scale) <= MAX_SCALE:
         raise ValueError(f"sm_scale must lie within +-{MAX_SCALE}, got {sm_scale!r}")
-    batch, queries, keys = sequences or (q.shape[0], q.shape[2], k.shape[2])
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if call.query_starts is not None:
+        batch, queries, keys = call.query_starts.shape[0] - 1, call.max_queries, call.max_keys
     if _too_large(batch, q.shape[1], max(queries, keys)):
         raise UnsupportedError(
             f"not supported: too many tokens; got {batch} sequences of up to {queries} queries "
@@ -153,14 +147,14 @@ def describe(
     if mask is not None:
         check_mask_shape(mask, (batch, q.shape[1], queries, keys))
         mask = mask.expand(batch, q.shape[1], queries, keys)
-    sparsity = _sparsity(sparse or Sparse(), q, k, mask, causal)
+    sparsity = _sparsity(call, q, k, mask)
     if 0 in (q.numel(), k.numel(), batch, queries, keys):
         return None
-    if causal and sequences is None and keys > queries:  # no query sees the later keys
+    if call.causal and layout != PACKED and keys > queries:  # no query sees the later keys
         keys, k, v = queries, k[:, :, :queries], v[:, :, :queries]
         mask = None if mask is None else mask[..., :queries]
     return Problem(
-        device=q.device,
+        device=devices["q"],
         q=Operand.of(q),
         k=Operand.of(k),
         v=Operand.of(v),
@@ -169,60 +163,58 @@ def describe(
         batch=batch,
         queries=queries,
         keys=keys,
-        packed=sequences is not None,
-        causal=causal,
+        packed=layout == PACKED,
+        causal=call.causal,
         scale=q.shape[3] ** -0.5 if sm_scale is None else float(sm_scale),
-        aligned=aligned,
+        aligned_pointers=signature.aligned_pointers,
         **sparsity,
     )
 
 
-def _sparsity(
-    sparse: Sparse, q: Tensor, k: Tensor, mask: Tensor | None, causal: bool
-) -> dict[str, Any]:
-    """The fields of Problem for a block mask or a density. `mask` is expanded."""
+def _sparsity(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> dict[str, Any]:
+    """The fields of Problem for a block mask or a density. All is HND; `mask` is expanded."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    if (block_mask := sparse.block_mask) is not None:
-        rows, columns = sparse.block_q, sparse.block_k
+    if (block_mask := call.block_mask) is not None:
+        rows, columns = call.block_q, call.block_k
         blocks = (batch, heads, -(-queries // rows), -(-keys // columns))
-        if block_mask.dtype != torch.bool or block_mask.device != q.device:
-            raise ValueError(
-                f"block_mask must be bool and on {q.device}, "
-                f"got {block_mask.dtype} on {block_mask.device}"
-            )
+        if block_mask.dtype != torch.bool:
+            raise ValueError(f"block_mask must be bool, got {block_mask.dtype}")
         check_mask_shape(block_mask, blocks, "block_mask", "query blocks, key blocks")
         return {"block_mask": Operand.of(block_mask.expand(blocks)), "block_size": (rows, columns)}
-    if sparse.density is None:
+    if call.density is None:
         return {}
 
-    obstacle = None
+    unsuitable = None
     if queries != keys:
-        obstacle = f"{queries} queries and {keys} keys"
-    elif causal:
-        obstacle = "is_causal=True"
+        unsuitable = f"{queries} queries and {keys} keys"
+    elif call.causal:
+        unsuitable = "is_causal=True"
     elif mask is not None and not Operand.of(mask).masks_keys_alone(heads // max(k.shape[1], 1)):
-        obstacle = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
-    if obstacle:
+        unsuitable = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
+    if unsuitable:
         raise UnsupportedError(
-            f"density={sparse.density} needs self-attention with no mask but a bool one of shape "
-            f"(batch, 1, 1, keys); got {obstacle}",
+            f"density={call.density} needs self-attention with no mask but a bool one of shape "
+            f"(batch, 1, 1, keys); got {unsuitable}",
             "density outside plain self-attention",
         )
-    dense_tokens = range(keys)[sparse.dense_start : sparse.dense_stop]
-    return {"density": sparse.density, "dense_tokens": dense_tokens or range(0)}
+    dense_tokens = range(keys)[call.dense_start : call.dense_stop]
+    return {"density": call.density, "dense_tokens": dense_tokens or range(0)}
 
 
-def describe_gradients(problem: Problem, gradients: Tensors, layout: str) -> Problem:
-    """The same call with each tensor's gradient in its place."""
+def gradient_problem_of(
+    problem: Problem, call: Arguments, d_out_strides: tuple[int, ...], d_out_is_aligned: bool
+) -> Problem:
+    """The same problem with each tensor's gradient in its place."""
 
-    def like(operand: Operand, x: Tensor) -> Operand:
-        return replace(operand, strides=Operand.of(as_hnd(x, layout)).strides)
+    def like(operand: Operand, x: Tensor, strides: tuple[int, ...]) -> Operand:
+        gradient = torch.empty_strided(x.shape, strides, device="meta")
+        return replace(operand, strides=Operand.of(as_hnd(gradient, call.layout)).strides)
 
     return replace(
         problem,
-        q=like(problem.q, gradients.q),
-        k=like(problem.k, gradients.k),
-        v=like(problem.v, gradients.v),
-        out=like(problem.out, gradients.out),
-        aligned=gradients.out.data_ptr() % 16 == 0,
+        q=like(problem.q, call.q, output_strides(call.q, call.layout)),
+        k=like(problem.k, call.k, output_strides(call.k, call.layout)),
+        v=like(problem.v, call.v, output_strides(call.v, call.layout)),
+        out=like(problem.out, call.q, d_out_strides),
+        aligned_pointers=d_out_is_aligned,
     )

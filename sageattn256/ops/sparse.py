@@ -1,7 +1,7 @@
 """`block_mask` and `density`: from `sageattn`'s arguments to the operator's."""
 
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import SymInt, Tensor
 
@@ -11,19 +11,10 @@ BLOCK_SIZE = (128, 128)
 _SMALLEST_TILE = 64  # the kernels skip whole tiles, so those must divide the blocks
 
 
-class Sparse(NamedTuple):
-    """The operator's last arguments. Either a block mask or a density is set."""
-
-    block_mask: Tensor | None = None
-    block_q: int = 0
-    block_k: int = 0
-    density: float | None = None
-    dense_start: int | None = 0
-    dense_stop: int | None = 0
-
-
-def check_sparse(block_mask: Any, block_size: Any, density: Any, dense_tokens: Any) -> tuple:
-    """The fields of Sparse, or nothing for a dense call."""
+def check_sparse(
+    block_mask: Any, block_size: Any, density: Any, dense_tokens: Any
+) -> dict[str, Any]:
+    """The fields of `Arguments` for a sparse call, and none for a dense one."""
     block_size = _block_size(block_size)
     if block_mask is None and block_size != BLOCK_SIZE:
         raise ValueError(f"block_size={block_size} describes a block_mask, but there is none")
@@ -31,16 +22,18 @@ def check_sparse(block_mask: Any, block_size: Any, density: Any, dense_tokens: A
         raise ValueError(f"dense_tokens={dense_tokens} needs a density, but there is none")
     if density is not None:
         check_density(density)
-    span = (0, 0) if dense_tokens is None else _span(dense_tokens)
+    start, stop = (0, 0) if dense_tokens is None else _span(dense_tokens)
     if block_mask is None:
-        return () if density is None or density == 1 else (None, 0, 0, float(density), *span)
+        if density is None or density == 1:
+            return {}
+        return {"density": float(density), "dense_start": start, "dense_stop": stop}
     if not isinstance(block_mask, Tensor):
         raise TypeError(f"block_mask must be a tensor, got {block_mask!r}")
     if density is not None and density != 1:
         raise ValueError(f"density={density} chooses its own blocks, so it takes no block_mask")
     if dense_tokens is not None:
         raise ValueError(f"dense_tokens={dense_tokens} does not change a block_mask: set it there")
-    return (block_mask, *block_size, None, 0, 0)
+    return {"block_mask": block_mask, "block_q": block_size[0], "block_k": block_size[1]}
 
 
 def check_density(density: Any) -> None:

@@ -10,6 +10,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..errors import SelfCheckError
 from ..ops import forward
+from ..ops.arguments import Arguments
 from ..ops.attention import sageattn
 from ..utils.tracing import is_recorded
 from . import sdpa
@@ -63,10 +64,16 @@ def runner(tensors: sdpa.Tensors, causal: bool, request: Request, options: Optio
     def directly(tensors: sdpa.Tensors, scale: float | None) -> Any:
         if is_recorded() or not (scale is None or type(scale) is float):
             return in_general(tensors, scale)
-        q, k, v, mask = tensors
-        return forward.run(
-            q, k, v, mask, None, None, 0, 0, "HND", causal, scale, False, backend, qk, pv, accum
-        )[0]
+        call = Arguments(
+            *tensors,
+            causal=causal,
+            sm_scale=scale,
+            backend=backend,
+            qk_dtype=qk,
+            pv_dtype=pv,
+            pv_accum_dtype=accum,
+        )
+        return forward.run(call)[0]
 
     backend, qk, pv, accum = options
     causal, (query, key, _, _) = bool(causal), tensors

@@ -4,13 +4,14 @@ from unittest import mock
 
 import pytest
 import torch
-from support import assert_close, coin, every_kernel, qkv
+from support import assert_close, coin, emptied, every_kernel, qkv
 
 from sageattn256 import sageattn_varlen
 from sageattn256.backends import head_groups
 from sageattn256.core.accuracy import exact_attention
 from sageattn256.core.problem import Tensors, views
 from sageattn256.ops import checks, forward
+from sageattn256.ops.arguments import Arguments
 
 
 def bytes_for(heads_that_fit):
@@ -18,7 +19,7 @@ def bytes_for(heads_that_fit):
 
 
 def described(q, k, v, mask=None):
-    return checks.describe(q, k, v, mask, "HND", False, None, None, True)
+    return checks.problem_of(Arguments(q, k, v, mask))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_groups_give_the_whole_calls_result(fit, mask_shape):
 def one_head_at_a_time():
     with (
         mock.patch.object(head_groups, "MAX_WORKSPACE", 1),
-        mock.patch.object(forward, "_prepared", {}),
+        mock.patch.object(forward, "_prepared", emptied(forward._prepared)),
     ):
         yield
 

@@ -17,6 +17,7 @@ from sageattn256.core.architectures import ARCHITECTURES
 from sageattn256.core.recipe import Precision
 from sageattn256.core.sparsity import POOL, Selection, Sparsity
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import Arguments
 
 SCALE = 0.125
 every_tile = pytest.mark.parametrize("tiles", [(192, 128), (128, 64), (128, 32), (64, 64)], ids=str)
@@ -29,7 +30,7 @@ def select(request):
 
 def select_by_kernels(q, k, v, mask, scale, wanted):
     q, k, v, mask = map(Backend("mma").put, (q, k, v, mask))
-    problem = checks.describe(q, k, v, mask, "HND", False, scale, None, aligned=True)
+    problem = checks.problem_of(Arguments(q, k, v, mask, sm_scale=scale))
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(q.device)]
     variant = variant_for(problem, "mma", Precision(), gpu)
     config = replace(variant.config, cta_q=wanted.cta_q, cta_k=wanted.cta_k)

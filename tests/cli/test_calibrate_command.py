@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import coin, qkv
+from support import coin, emptied, qkv
 
 from sageattn256 import SelfCheckError, backends, sageattn
 from sageattn256.backends import cuda, reference, selfcheck
@@ -17,6 +17,7 @@ from sageattn256.cli.doctor import in_force
 from sageattn256.core.architectures import ARCHITECTURES
 from sageattn256.core.recipe import Precision
 from sageattn256.ops import checks, forward
+from sageattn256.ops.arguments import Arguments
 from sageattn256.runtime import fingerprint
 
 CPU = torch.device("cpu")
@@ -61,7 +62,7 @@ def card(monkeypatch):
 
 def in_use(name="mma", mask=None, precision=Precision()):  # noqa: B008
     calibration.stored.cache_clear()
-    problem = checks.describe(*qkv(), mask, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(*qkv(), mask))
     return cuda.variant_in_force(name, problem, precision).config
 
 
@@ -138,11 +139,11 @@ def test_the_doctor_shows_what_is_in_force(card, monkeypatch):
 
 @pytest.mark.gpu
 def test_every_candidate_passes_on_this_gpu_and_the_kept_one_serves(command, monkeypatch):
-    monkeypatch.setattr(forward, "_prepared", {})
+    monkeypatch.setattr(forward, "_prepared", emptied(forward._prepared))
     status, out, _ = command("calibrate --head-dim 64")
     assert status == 0, out
     q, k, v = (x.cuda() for x in qkv())
-    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(q, k, v))
     config = cuda.variant_in_force("mma", problem, Precision()).config
     assert [line for line in out.splitlines() if f"| {config} " in line and "kept" in line]
     assert sageattn(q, k, v, backend="mma").isfinite().all()

@@ -13,6 +13,7 @@ from support import (
     assert_close,
     assert_same_bits,
     coin,
+    emptied,
     every_width,
     exact_lse,
     on_backends,
@@ -153,7 +154,7 @@ def test_heads_in_groups_give_the_same_result(backend, monkeypatch):
     options = {"density": 0.4, "attn_mask": coin(2, 1, 1, 700, chance=0.9)}
     whole = backend.attend(*tensors, **options)
     monkeypatch.setattr(head_groups, "MAX_WORKSPACE", 1)
-    monkeypatch.setattr(forward, "_prepared", {})
+    monkeypatch.setattr(forward, "_prepared", emptied(forward._prepared))
     assert relative_error(backend.attend(*tensors, **options), whole) < 0.002
 
 

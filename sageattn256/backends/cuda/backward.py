@@ -24,9 +24,10 @@ from .forward import lay_out, unmasked_words
 def prepare(
     name: str, problem: Problem, gradient_problem: Problem, precision: Precision
 ) -> BackwardLaunch:
+    # dO is loaded as Q is, so the kernels and their self-check are aligned only if it is too.
+    if not replace(gradient_problem, q=gradient_problem.out).aligned:
+        problem = replace(problem, aligned_pointers=False)
     forward = variant_in_force(name, problem, precision)
-    of_d_out = variant_in_force(name, replace(gradient_problem, q=gradient_problem.out), precision)
-    forward = replace(forward, aligned=forward.aligned and of_d_out.aligned)
     card = BY_TARGET[name.partition(":")[2] or forward.target]
     variant = backward_of(forward, card, problem.block_size)
 

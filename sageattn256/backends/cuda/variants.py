@@ -10,7 +10,7 @@ import torch
 
 from ...core import architectures, recipe
 from ...core.architectures import ARCHITECTURES, Architecture
-from ...core.problem import Operand, Problem
+from ...core.problem import Problem
 from ...core.recipe import Precision
 from ...core.sparsity import POOL
 from ...runtime import nvrtc
@@ -206,7 +206,7 @@ def variant_for(
     card: Architecture | None = None,
 ) -> Variant:
     """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
-    head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask
+    head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask_kind
     masked = bool(mask or problem.block_mask or problem.density)
     kernel = Kernel(backend, head_dim, precision, problem.causal, masked, problem.block_size)
     inputs = (problem.q, problem.k, problem.v)
@@ -218,16 +218,11 @@ def variant_for(
         choose(card or gpu, kernel),
         dtypes=tuple(x.dtype for x in inputs),
         mask_dtype=None if mask is None else mask.dtype,
-        mask_contiguous=mask is None or mask.strides[3] == 1 or problem.keys == 1,
-        mask_of_keys=problem.masks_keys_alone,
-        aligned=problem.aligned and all(map(_moves_in_vectors, inputs)),
+        mask_contiguous=mask is None or mask.contiguous,
+        mask_of_keys=mask is not None and mask.of_keys,
+        aligned=problem.aligned,
         sparsity="density" if problem.density else "blocks" if problem.block_mask else None,
     )
-
-
-def _moves_in_vectors(x: Operand) -> bool:
-    whole = all(stride * x.dtype.itemsize % 16 == 0 for stride in x.strides[:3])
-    return whole and x.strides[3] == 1 and x.shape[3] % 8 == 0
 
 
 # Each kind of input besides the usual one.

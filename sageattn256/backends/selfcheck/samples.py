@@ -6,13 +6,12 @@ Whatever selects a kernel is a field of `Kind`, and `Sample` builds its inputs f
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.accuracy import exact_attention
-from ...core.problem import Operand, Problem, Tensors, batches
+from ...core.problem import MaskKind, Operand, Problem, Tensors, batches
 from ...core.recipe import padded_head_dim
 
 CPU = torch.device("cpu")
@@ -24,17 +23,11 @@ _OUTLIER_VALUE, _OUTLIER_KEY, _FAVOURED_KEY = 270, 370, 400
 _FAVOURING_QUERY = -3
 
 
-class MaskKind(NamedTuple):
-    dtype: torch.dtype
-    by_query: bool
-    contiguous: bool
-
-
 @dataclass(frozen=True)
 class Kind:
     head_dim: int  # padded
     dtypes: tuple[torch.dtype, ...]  # of Q, K and V
-    aligned: bool  # all their rows can be moved 16 bytes at a time
+    aligned: bool  # as Problem.aligned
     channel_steps: tuple[int, ...]  # 1 where channels are contiguous, else 2
     mask: MaskKind | None
     causal: bool
@@ -44,18 +37,12 @@ class Kind:
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
-        inputs, mask = (problem.q, problem.k, problem.v), None
-        if problem.mask is not None:
-            dtype, strides = problem.mask.dtype, problem.mask.strides
-            by_query = not problem.masks_keys_alone if dtype == torch.bool else strides[2] != 0
-            mask = MaskKind(dtype, by_query, strides[3] == 1 or problem.keys == 1)
+        inputs = problem.q, problem.k, problem.v
         steps = tuple(1 if x.strides[3] == 1 else 2 for x in inputs)
-        whole = all(n * x.dtype.itemsize % 16 == 0 for x in inputs for n in x.strides[:3])
-        aligned = problem.aligned and whole and max(steps) == 1 and problem.head_dim % 8 == 0
         width, dtypes = padded_head_dim(problem.head_dim), tuple(x.dtype for x in inputs)
         blocks = None if problem.block_mask is None else problem.block_size
         flags = problem.causal, problem.packed, blocks, problem.density is not None
-        return cls(width, dtypes, aligned, steps, mask, *flags)
+        return cls(width, dtypes, problem.aligned, steps, problem.mask_kind, *flags)
 
     @property
     def narrow_head_dim(self) -> int:
@@ -127,7 +114,7 @@ class Sample:
             packed=self.kind.packed,
             causal=self.kind.causal,
             scale=self.head_dim**-0.5,
-            aligned=self.kind.aligned,
+            aligned_pointers=self.kind.aligned,
             block_mask=None if block_mask is None else Operand.of(block_mask),
             block_size=self.kind.block_size or (0, 0),
             density=self.density,

@@ -1,5 +1,6 @@
 """The reference's steps, under the same names, in Triton. `plan.py` launches them in order."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ from ...core.recipe import Precision, padded_head_dim
 from ...errors import SetupError
 from .. import selfcheck
 from ..head_groups import bounded
+from .layout import has_vectors
 from .plan import Plan
 from .tiles import choose_tiles
 from .workspace import workspace_bytes
@@ -19,6 +21,8 @@ _INTERPRETED_AS = (9, 0)
 
 
 def prepare(problem: Problem, precision: Precision) -> Launch:
+    if not all(map(has_vectors, (problem.q, problem.k, problem.v))):
+        problem = replace(problem, aligned_pointers=False)
     plan = partial(_unchecked_plan, precision=precision)
     title = f"triton d{padded_head_dim(problem.head_dim)} {precision}"
     subject = selfcheck.Subject(title, f"Triton {triton.__version__}", precision, plan)

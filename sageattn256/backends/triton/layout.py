@@ -62,10 +62,9 @@ def strided(
     return Strided(data, offset, batch, head, token, 1 if unit else channel, channels)
 
 
-def has_vectors(data: Tensor, operand: Operand) -> bool:
-    *outer, channel = operand.strides
-    whole = all(n % _VECTOR == 0 for n in (*outer, operand.shape[3]))
-    return whole and channel == 1 and data.data_ptr() % 16 == 0
+def has_vectors(operand: Operand) -> bool:
+    """Whether the coded strides show Triton aligned rows. For float32 that takes 32 bytes."""
+    return operand.has_aligned_rows and all(n % _VECTOR == 0 for n in operand.strides[:3])
 
 
 @triton.jit

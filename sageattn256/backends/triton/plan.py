@@ -24,7 +24,7 @@ from .workspace import Workspace, allocate, mask_heads
 _QUANTIZED_PER_WARP = 2048  # elements of a key tile, which stays in registers until it has a scale
 
 
-class Step(NamedTuple):
+class KernelCall(NamedTuple):
     """One launch. `options` has the kernel's constants and the compiler's settings."""
 
     kernel: Any
@@ -38,6 +38,7 @@ class Plan:
 
     def __init__(self, problem: Problem, precision: Precision, tiles: Tiles) -> None:
         self.problem, self.precision, self.tiles = problem, precision, tiles
+        self.aligned, self.mask_kind = problem.aligned, problem.mask_kind
         self.width = recipe.padded_head_dim(problem.head_dim)
         self.key_tiles = triton.cdiv(problem.keys, tiles.keys)  # of one head
         query_tiles = triton.cdiv(problem.queries, tiles.queries)
@@ -48,58 +49,62 @@ class Plan:
     def __call__(self, tensors: Tensors) -> None:
         device = self.problem.device
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-            for kernel, grid, arguments, options in self.steps(tensors):
+            for kernel, grid, arguments, options in self.kernel_calls(tensors):
                 kernel[grid](*arguments, **options)
 
-    def steps(self, tensors: Tensors) -> list[Step]:
+    def kernel_calls(self, tensors: Tensors) -> list[KernelCall]:
         """The launches in order; attention is the last."""
         problem = self.problem
         starts = tensors.query_starts, tensors.key_starts
         sizes = sizes_of(problem, *(self.absent if x is None else x for x in starts))
         space = allocate(problem, self.precision, self.tiles, problem.device)
         mask = self._mask(tensors.mask)
-        steps = (
+        calls = (
             *(() if mask is None else self._find_unmasked_keys(mask, space, sizes)),
             *self._gather_statistics(tensors, space, sizes),
             *self._quantize(tensors, space, sizes),
             *self._attend(tensors, mask, space, sizes),
         )
         # Triton's default depends on its release and on the environment.
-        return [step._replace(options=step.options | {"enable_fp_fusion": True}) for step in steps]
+        return [call._replace(options=call.options | {"enable_fp_fusion": True}) for call in calls]
 
-    def _find_unmasked_keys(self, mask: Strided, space: Workspace, sizes: Sizes) -> Iterator[Step]:
+    def _find_unmasked_keys(
+        self, mask: Strided, space: Workspace, sizes: Sizes
+    ) -> Iterator[KernelCall]:
         masks, tile = self.problem.batch * mask_heads(self.problem), {"TILE": self.tiles.keys}
-        yield Step(unmasked_keys, (masks * self.key_tiles,), (mask, space.unmasked, sizes), tile)
-        yield Step(rank_unmasked_keys, (masks,), (space.unmasked, sizes), {})
+        yield KernelCall(
+            unmasked_keys, (masks * self.key_tiles,), (mask, space.unmasked, sizes), tile
+        )
+        yield KernelCall(rank_unmasked_keys, (masks,), (space.unmasked, sizes), {})
 
     def _gather_statistics(
         self, tensors: Tensors, space: Workspace, sizes: Sizes
-    ) -> Iterator[Step]:
+    ) -> Iterator[KernelCall]:
         """Q, K and V in one launch if they are of one dtype, else in a launch each."""
         problem = self.problem
         inputs = (tensors.q, problem.q), (tensors.k, problem.k), (tensors.v, problem.v)
-        vectors = all(has_vectors(*x) for x in inputs)
-        q, k, v = (self._tokens(*x, vectors) for x in inputs)
+        q, k, v = (self._tokens(*x, self.aligned) for x in inputs)
         one_dtype = problem.q.dtype == problem.k.dtype == problem.v.dtype
         grid = (problem.batch * problem.kv_heads, 3 if one_dtype else 1)
         v_centring = recipe.V_CENTRING[self.precision.pv]
         options = {"WIDTH": self.width, "num_warps": self.width // 16}
         for role, three in enumerate([(q, k, v)] if one_dtype else [(x, x, x) for x in (q, k, v)]):
             arguments = (*three, space.unmasked, space.table, sizes, role, v_centring)
-            yield Step(gather_statistics, grid, arguments, options)
+            yield KernelCall(gather_statistics, grid, arguments, options)
 
-    def _quantize(self, tensors: Tensors, space: Workspace, sizes: Sizes) -> Iterator[Step]:
+    def _quantize(self, tensors: Tensors, space: Workspace, sizes: Sizes) -> Iterator[KernelCall]:
         problem, tiles, width = self.problem, self.tiles, self.width
         qk, pv = self.precision.qk, self.precision.pv
-        q = self._tokens(tensors.q, problem.q)
-        yield Step(
+        q = self._tokens(tensors.q, problem.q, self.aligned)
+        yield KernelCall(
             quantize_queries,
             (self.work_tiles,),
             (q, space.q8, space.qk_scales, space.table, sizes, problem.scale, tiles.queries),
             {"FORMAT": qk, "LIMIT": recipe.QK_LIMIT[qk], "WIDTH": width},
         )
-        k, v = self._tokens(tensors.k, problem.k), self._tokens(tensors.v, problem.v)
-        yield Step(
+        k = self._tokens(tensors.k, problem.k, self.aligned)
+        v = self._tokens(tensors.v, problem.v, self.aligned)
+        yield KernelCall(
             quantize_kv,
             (problem.batch * problem.kv_heads * self.key_tiles,),
             (k, v, space.k8, space.v8, space.scales, space.table, space.unmasked, sizes),
@@ -116,7 +121,7 @@ class Plan:
 
     def _attend(
         self, tensors: Tensors, mask: Strided | None, space: Workspace, sizes: Sizes
-    ) -> Iterator[Step]:
+    ) -> Iterator[KernelCall]:
         problem, precision, tiles = self.problem, self.precision, self.tiles
         shape = {
             "QUERIES": tiles.queries,
@@ -125,16 +130,16 @@ class Plan:
             "num_warps": tiles.warps,
         }
         arguments = (space.q8, space.k8, space.qk_scales, mask, sizes)
-        yield Step(sum_uncentred, (self.work_tiles,), arguments, shape | {"num_stages": 1})
+        yield KernelCall(sum_uncentred, (self.work_tiles,), arguments, shape | {"num_stages": 1})
 
-        out = self._tokens(tensors.out, problem.out)
+        out = self._tokens(tensors.out, problem.out, has_vectors(problem.out))
         lse = space.table if tensors.lse is None else tensors.lse  # any pointer spares a variant
-        mask_varies = mask is not None and not problem.masks_keys_alone
+        mask_varies = self.mask_kind is not None and not self.mask_kind.of_keys
         flags = int(mask_varies), int(tensors.lse is not None)
         if not problem.packed:  # worth a kernel: spans that are loaded take scarce registers
             sizes = sizes._replace(packed=NEVER_PACKED)
         blocks = map(self._blocks, (space.q8, space.k8, space.v8))
-        yield Step(
+        yield KernelCall(
             attend,
             (self.work_tiles,),
             (*blocks, space.scales, space.table, mask, out, lse, sizes, *flags),
@@ -156,9 +161,8 @@ class Plan:
         data = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
         return strided(data, strides, self.problem.keys, vectors=False, unit=strides[3] == 1)
 
-    def _tokens(self, data: Tensor, operand: Operand, vectors: bool = True) -> Strided:
+    def _tokens(self, data: Tensor, operand: Operand, vectors: bool) -> Strided:
         """Two kernels serve all layouts: one moves whole vectors, the other single elements."""
-        vectors = vectors and has_vectors(data, operand)
         strides = (0, *operand.strides[1:]) if self.problem.packed else operand.strides
         return strided(data, strides, self.problem.head_dim, vectors=vectors, unit=vectors)
 

@@ -11,6 +11,7 @@ from ...backends.features import features_of
 from ...core import recipe
 from ...errors import SetupError, UnsupportedError
 from ...ops import checks
+from ...ops.arguments import Arguments
 from ...utils import hints
 from .installation import Finding
 
@@ -37,7 +38,7 @@ def findings(device: torch.device) -> Iterator[Finding]:
 def _configurations(backend: str, precision: recipe.Precision, device: torch.device) -> str:
     def at(width: int) -> str:
         x = torch.empty((1, 1, 1, width), dtype=torch.float16, device=device)
-        problem = checks.describe(x, x, x, None, "HND", False, None, None, True)
+        problem = checks.problem_of(Arguments(x, x, x))
         assert problem is not None
         return f"{cuda.variant_in_force(backend, problem, precision).config} at head_dim {width}"
 

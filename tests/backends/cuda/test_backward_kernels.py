@@ -10,6 +10,7 @@ from support import (
     Backend,
     assert_same_bits,
     coin,
+    emptied,
     every_width,
     normal,
     on_backends,
@@ -27,6 +28,7 @@ from sageattn256.core.recipe import Precision
 from sageattn256.errors import SelfCheckError
 from sageattn256.ops import backward as backward_operator
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import Arguments
 from sageattn256.runtime import nvrtc
 
 both_kernels = on_backends("hopper", "mma")
@@ -38,7 +40,7 @@ every_card = pytest.mark.parametrize(
 
 
 def variant_of(name, card, inputs):
-    problem = checks.describe(*inputs, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(*inputs))
     return problem, backward_of(variant_for(problem, name, Precision(), card), card)
 
 
@@ -100,7 +102,7 @@ def test_one_head_at_a_time_gives_the_same_bits(backend, monkeypatch):
     mask = coin(2, 4, 150, 333)
     whole = found(backend, inputs, grad, attn_mask=mask)
     monkeypatch.setattr(head_groups, "MAX_WORKSPACE", 1)
-    monkeypatch.setattr(backward_operator, "_prepared", {})
+    monkeypatch.setattr(backward_operator, "_prepared", emptied(backward_operator._prepared))
     for x, y in zip(found(backend, inputs, grad, attn_mask=mask), whole, strict=True):
         assert_same_bits(x, y)
 
@@ -146,7 +148,7 @@ def test_a_wrong_backward_kernel_never_gives_a_gradient(monkeypatch, tmp_path):
     monkeypatch.delenv(selfcheck.SWITCH, raising=False)
     monkeypatch.setattr(nvrtc, "sources", lambda: sources | {"backward/weights.cuh": broken})
     monkeypatch.setattr(backward, "_functions", backward._functions.__wrapped__)
-    monkeypatch.setattr(backward_operator, "_prepared", {})
+    monkeypatch.setattr(backward_operator, "_prepared", emptied(backward_operator._prepared))
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     with pytest.raises(SelfCheckError, match=r"mma d64 .* backward .* failed its self-check"):
         found(backend, qkv(), normal(1, 2, 150, 64))

@@ -16,7 +16,7 @@ from sageattn256.bench.shapes import GRID, MODELS, WIDE
 from sageattn256.core.architectures import ARCHITECTURES
 from sageattn256.core.recipe import PRECISIONS, Precision
 from sageattn256.ops import checks
-from sageattn256.ops.sparse import Sparse
+from sageattn256.ops.arguments import PACKED, Arguments
 
 SMS = {
     "sm_75": 40,
@@ -42,8 +42,13 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def planned(kernel, q, k, mask=None, causal=False, sequences=None, precision=None):
     """A call's argument, variant and bytes of workspace."""
-    layout = checks.PACKED if sequences else "HND"
-    problem = checks.describe(q, k, k, mask, layout, causal, None, sequences, True)
+    call = Arguments(q, k, k, mask, causal=causal)
+    if sequences:
+        count, queries, keys = sequences
+        starts = meta(count + 1, dtype=torch.int32)
+        call = call._replace(query_starts=starts, key_starts=starts, layout=PACKED)
+        call = call._replace(max_queries=queries, max_keys=keys)
+    problem = checks.problem_of(call)
     variant = variant_for(problem, kernel[1], precision or Precision(), kernel[0])
     p = forward.describe(problem, variant, SMS[variant.target])
     return p, variant, forward.lay_out(p, problem, variant)
@@ -187,8 +192,8 @@ def test_a_models_call_gets_a_variant_that_is_checked_for_spills(kernel, head_di
 @pytest.mark.parametrize("density", [None, 0.2])
 @pytest.mark.parametrize("shape", [(1, 40, 75_600, 128), (2, 24, 300_000, 128)], ids=str)
 def test_long_video_is_worked_through_in_256_mib(kernel, shape, density):
-    x, sparse = meta(*shape), Sparse(density=density)
-    problem = checks.describe(x, x, x, None, "HND", False, None, None, True, sparse)
+    x = meta(*shape)
+    problem = checks.problem_of(Arguments(x, x, x, density=density))
     variant = variant_for(problem, kernel[1], Precision(), kernel[0])
     size = partial(forward.workspace_bytes, variant=variant, sms=SMS[variant.target])
     parts = [group.of_problem(problem) for group in head_groups.groups(problem, size)]

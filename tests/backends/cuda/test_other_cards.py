@@ -15,6 +15,7 @@ from sageattn256.core import architectures
 from sageattn256.core.architectures import ARCHITECTURES, BY_TARGET, TURING
 from sageattn256.core.recipe import Precision
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import Arguments
 
 LIMITS = {"int8": ORDINARY, "fp8": 0.043, "fp16": ORDINARY}  # by the format of PV
 
@@ -66,14 +67,14 @@ def test_turing_saturates_its_output_and_passes_nan_on(dtype):
 
 @pytest.mark.parametrize("head_dim", WIDTHS)
 def test_two_turing_blocks_share_an_sm_where_they_can(head_dim):
-    problem = checks.describe(*qkv(head_dim=head_dim), None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(*qkv(head_dim=head_dim)))
     variant = variant_for(problem, "mma", Precision(), TURING)
     assert TURING.shared_memory // (variant.shared_bytes + 256) >= (1 if head_dim == 256 else 2)
 
 
 def test_turing_refuses_a_later_cards_configuration(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
-    problem = checks.describe(*qkv(), None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(*qkv()))
     assert variant_in_force("mma", problem, Precision()).config.turing
     with pytest.raises(UnsupportedError, match="'mma:sm_89'"):
         variant_in_force("mma:sm_89", problem, Precision())
@@ -88,7 +89,7 @@ def test_sm121_has_the_cubins_of_sm120():
 def test_a_borrowed_configuration_differs_from_the_cards_own_kernel_in_its_target_alone(
     card, head_dim
 ):
-    problem = checks.describe(*qkv(head_dim=head_dim), None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(*qkv(head_dim=head_dim)))
     own = variant_for(problem, "mma", Precision(), card)
     borrowed = variant_for(problem, "mma", Precision(), ARCHITECTURES[9, 0], card)
     assert borrowed.target == "sm_90a" and borrowed.defines() == own.defines()

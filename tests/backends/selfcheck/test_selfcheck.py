@@ -5,17 +5,19 @@ from functools import partial
 
 import pytest
 import torch
-from support import Backend, coin, every_kernel, normal, qkv, shifted
+from support import Backend, coin, emptied, every_kernel, normal, qkv, shifted
 
 from sageattn256 import SelfCheckError, SetupError, sageattn
 from sageattn256.backends import reference, selfcheck
 from sageattn256.backends.cuda import forward as cuda_forward
 from sageattn256.backends.cuda.variants import variant_for
 from sageattn256.backends.reference import backward as reference_backward
-from sageattn256.backends.selfcheck.samples import Kind, MaskKind
+from sageattn256.backends.selfcheck.samples import Kind
 from sageattn256.core.architectures import ARCHITECTURES
+from sageattn256.core.problem import MaskKind
 from sageattn256.core.recipe import Precision
 from sageattn256.ops import checks, forward
+from sageattn256.ops.arguments import Arguments
 from sageattn256.runtime import fingerprint, nvrtc
 
 CPU = torch.device("cpu")
@@ -32,9 +34,8 @@ KINDS = {
 }
 
 
-def describe(q, k, v, mask=None):
-    aligned = (q.data_ptr() | k.data_ptr() | v.data_ptr()) % 16 == 0
-    return checks.describe(q, k, v, mask, "HND", False, None, None, aligned)
+def problem_of(q, k, v, mask=None):
+    return checks.problem_of(Arguments(q, k, v, mask))
 
 
 class Kernel:
@@ -54,7 +55,7 @@ class Kernel:
         return launch
 
     def require(self):
-        selfcheck.require(self.subject, describe(*qkv()))
+        selfcheck.require(self.subject, problem_of(*qkv()))
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +63,7 @@ def nothing_remembered(monkeypatch, tmp_path):
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path))
     monkeypatch.delenv(selfcheck.SWITCH, raising=False)
     monkeypatch.setattr(selfcheck, "_verdicts", {})
-    monkeypatch.setattr(forward, "_prepared", {})
+    monkeypatch.setattr(forward, "_prepared", emptied(forward._prepared))
 
 
 @pytest.fixture
@@ -142,7 +143,7 @@ def test_a_broken_kernel_is_caught(kernel, kind, fault):
     ],
 )
 def test_the_samples_need_the_very_variant_of_the_call(tensors):
-    problem = describe(*tensors())
+    problem = problem_of(*tensors())
     variant = partial(variant_for, backend="mma", precision=Precision(), gpu=ARCHITECTURES[8, 9])
     assert {variant(x.problem(CPU)) for x in Kind.of(problem).samples()} == {variant(problem)}
 
@@ -199,7 +200,7 @@ def test_what_is_not_the_kernels_fault_gives_no_verdict(cpu_as_gpu, error):
 
 
 def test_the_callers_settings_neither_matter_nor_change(cpu_as_gpu):
-    kernel, problem, state = Kernel(), describe(*qkv()), torch.get_rng_state()
+    kernel, problem, state = Kernel(), problem_of(*qkv()), torch.get_rng_state()
     torch.set_default_dtype(torch.float16)
     try:
         with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():

@@ -16,6 +16,7 @@ from sageattn256.core.architectures import ARCHITECTURES, KIB
 from sageattn256.core.problem import Tensors
 from sageattn256.core.recipe import Precision
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import Arguments
 
 HOPPER, BLACKWELL = (9, 0), (10, 0)
 
@@ -42,7 +43,7 @@ def test_attention_fits_each_mma_architecture(capability, precision):
 
 def test_what_triton_3_4_cannot_compile_gets_a_message(monkeypatch):
     x = torch.empty(1, 1, 8, 64)
-    problem = checks.describe(x, x, x, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(x, x, x))
     monkeypatch.setattr(backend, "_INTERPRETED_AS", (8, 9))
     monkeypatch.setattr("triton.__version__", "3.4.0")
     backend.prepare(problem, Precision("int8", "fp8", "fp32"))
@@ -79,7 +80,7 @@ def test_the_workspace_of_a_long_video_is_bounded(monkeypatch):
 
     monkeypatch.setattr(plan.Plan, "__call__", record)
     x = torch.empty(1, 40, 75600, 128, dtype=torch.bfloat16, device="meta")
-    problem = checks.describe(x, x, x, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(x, x, x))
     backend.prepare(problem, Precision())(Tensors(x, x, x, x))
     assert [heads for heads, _ in groups] == [8] * 5
     assert all(3 * heads * 75600 * 128 < size <= 256 * 2**20 for heads, size in groups)

@@ -20,6 +20,7 @@ from sageattn256.core import recipe
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.problem import Tensors
 from sageattn256.ops import checks
+from sageattn256.ops.arguments import Arguments
 
 triton_interpreter.mend()
 
@@ -61,7 +62,7 @@ def test_each_precision_errs_as_the_reference_does(precision, poisoned_memory):
 @pytest.mark.parametrize("capability", [(8, 6), (9, 0), (10, 0)])
 def test_each_family_of_tiles_at_head_dim_256(capability, poisoned_memory):
     q, k, v = normal(head_dim=256)
-    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(q, k, v))
     out, precision = torch.empty_like(q), recipe.Precision()
     Plan(problem, precision, choose_tiles(capability, 256, precision))(Tensors(q, k, v, out))
     assert relative_error(out, exact_attention(q, k, v)) < LIMITS["int8"]
@@ -101,9 +102,9 @@ def test_the_statistics_are_the_references():
     k[:, :, ::9] *= 100
     v *= torch.randn(300, 1).exp()
     mask = torch.rand(300) > 0.3
-    problem = checks.describe(q, k, v, mask, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(q, k, v, mask))
     plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision(), True))
-    for step in plan.steps(Tensors(q, k, v, torch.empty_like(q), None, mask)):
+    for step in plan.kernel_calls(Tensors(q, k, v, torch.empty_like(q), None, mask)):
         step.kernel[step.grid](*step.arguments, **step.options)
     table = step.arguments[4][0, :, :40]
 
@@ -120,9 +121,9 @@ def test_the_statistics_are_the_references():
 def test_queries_are_rounded_as_in_the_reference():
     q, k, v = normal(queries=1, keys=1, head_dim=80)
     q[..., 32:] = 0  # the first Hadamard block alone holds anything
-    problem = checks.describe(q, k, v, None, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(q, k, v))
     plan = Plan(problem, recipe.Precision(), choose_tiles((8, 0), 128, recipe.Precision()))
-    for step in plan.steps(Tensors(q, k, v, torch.empty_like(q))):
+    for step in plan.kernel_calls(Tensors(q, k, v, torch.empty_like(q))):
         step.kernel[step.grid](*step.arguments, **step.options)
     every = torch.ones(1, 1, 1, dtype=torch.bool)
     _, spread = reference.statistics(q.float(), every, math.inf, recipe.QK_SPREAD_FLOOR)
@@ -193,7 +194,7 @@ def test_zeros_among_equal_values(rest):
 def test_one_kv_head_at_a_time_gives_the_same_bits(monkeypatch):
     q, k, v = normal(queries=5, keys=9, heads=4, kv_heads=2)
     mask = torch.rand(4, 5, 9) > 0.3
-    problem = checks.describe(q, k, v, mask, "HND", False, None, None, True)
+    problem = checks.problem_of(Arguments(q, k, v, mask))
     results = []
     for limit in (head_groups.MAX_WORKSPACE, 1):
         monkeypatch.setattr(head_groups, "MAX_WORKSPACE", limit)
@@ -262,9 +263,9 @@ def test_packed_sequences(causal, poisoned_memory):
 
 def test_unchecked_starts_are_clamped():
     q, k, v = (x[0].transpose(0, 1) for x in normal(20, 20))
-    problem = checks.describe(q, k, v, None, checks.PACKED, False, None, (2, 20, 20), True)
-    plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision()))
     starts = torch.tensor([-5, 10**9, 3], dtype=torch.int32)
+    problem = checks.problem_of(Arguments(q, k, v, None, starts, starts, 20, 20, checks.PACKED))
+    plan = Plan(problem, recipe.Precision(), choose_tiles((9, 0), 64, recipe.Precision()))
     padded = torch.zeros(60, 1, 24, dtype=q.dtype)
     plan(Tensors(q, k, v, padded[20:40], None, None, starts, starts))
     expected = exact_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)))

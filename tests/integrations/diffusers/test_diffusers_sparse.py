@@ -10,7 +10,6 @@ from tiny_models import Block, step, tiny
 
 from sageattn256 import patch_diffusers, sageattn
 from sageattn256.ops import forward
-from sageattn256.ops.sparse import Sparse
 from sageattn256.router import SLOWER, Router
 
 X = torch.randn(1, 1, 600, 32, generator=torch.Generator().manual_seed(0))
@@ -21,13 +20,13 @@ NO_TEXT_FOUND = ("Wan 14B", "LTX-Video", "SDXL", "SD 1.5", "Ideogram 4", "Hunyua
 @pytest.fixture
 def kernel(monkeypatch):
     """Stands in for the operator, and notes what it is asked for."""
-    noted = mock.Mock(side_effect=lambda q, *_: (torch.zeros_like(q), None))
+    noted = mock.Mock(side_effect=lambda call: (torch.zeros_like(call.q), None))
     monkeypatch.setattr(forward, "run", noted)
     return noted
 
 
 def asked(kernel, name):
-    return [getattr(Sparse(*call.args[16:]), name) for call in kernel.call_args_list]
+    return [getattr(call.args[0], name) for call in kernel.call_args_list]
 
 
 @pytest.mark.parametrize("compiled", [None, {}, {"dynamic": True}])
@@ -89,10 +88,10 @@ def test_a_joint_models_text_stays_dense(kernel, name):
     model, inputs, _ = any_model(name)
     with patch_diffusers(model, always=True, density=0.2):
         step(model, inputs)
-        before, sparse = kernel.call_args.args[2], Sparse(*kernel.call_args.args[16:])
+        before, sparse = kernel.call_args.args[0].v, kernel.call_args.args[0]
         inputs["x" if name == "Z-Image" else "hidden_states"] += 1
         step(model, inputs)
-    is_text = (kernel.call_args.args[2] == before).all(-1)[0, 0]
+    is_text = (kernel.call_args.args[0].v == before).all(-1)[0, 0]
     dense = range(len(is_text))[sparse.dense_start : sparse.dense_stop]
     assert list(dense) == is_text.nonzero().flatten().tolist() != []
 

@@ -17,6 +17,7 @@ from sageattn256.bench import models
 from sageattn256.bench.settings import Settings
 from sageattn256.core.accuracy import relative_error
 from sageattn256.integrations.diffusers.layer import INNER_CHECKPOINT
+from sageattn256.ops import backward
 from sageattn256.router import SLOWER, Rival, Router, measure
 from sageattn256.router.decision import BROKEN
 
@@ -152,7 +153,7 @@ def test_what_has_no_backward_pass_goes_to_torch():
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_broken_backward_kernel_is_found_before_the_forward_pass(fake_gpu, monkeypatch, compiled):
     torch.compiler.reset()
-    monkeypatch.setattr("sageattn256.ops.backward._prepared", {})
+    backward._prepared.cache_clear()
     monkeypatch.setattr(backends, "prepare_backward", mock.Mock(side_effect=SelfCheckError("bad")))
     model = Block()
     with patch_diffusers(model, always=True, train=True) as patch:
