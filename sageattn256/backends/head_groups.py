@@ -67,11 +67,11 @@ def bounded(
     if workspace_bytes(problem) <= MAX_WORKSPACE:
         return prepare(problem)
     prepare = cache(prepare)
-    steps = [(g, prepare(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
+    launches = [(g, prepare(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
 
     def launch(tensors: Tensors) -> None:
         hnd = views(problem, tensors)
-        for group, launch_group in steps:
+        for group, launch_group in launches:
             launch_group(group.of_tensors(hnd))
 
     return launch

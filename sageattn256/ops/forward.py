@@ -1,7 +1,8 @@
 """The operator `torch.ops.sageattn256.attention`, and the cache of prepared calls behind it."""
 
 import math
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -19,8 +20,8 @@ def run(call: Arguments) -> tuple[Tensor, Tensor | None]:
     q, packed = call.q, call.layout == PACKED
     if packed:
         call = _with_checked_starts(call)
-    launch, strides = _prepared(signature_of(call))
-    out = torch.empty_strided(q.shape, strides, dtype=q.dtype, device=q.device)
+    launch, allocate_output = _prepared(signature_of(call))
+    out = allocate_output()
     lse = _empty_lse(q, call.layout) if call.return_lse else None
     if launch is None or packed:  # rows that see no key, or lie in no sequence
         out.zero_()
@@ -35,14 +36,16 @@ def run(call: Arguments) -> tuple[Tensor, Tensor | None]:
 
 
 @lru_cache(maxsize=1024)
-def _prepared(signature: Signature) -> tuple[Launch | None, tuple[int, ...]]:
-    """The launch, unless there is nothing to attend over, and the output's strides."""
+def _prepared(signature: Signature) -> tuple[Launch | None, Callable[[], Tensor]]:
+    """The launch, unless there is nothing to attend over, and what allocates the output."""
     problem, call = checks.problem_of(signature), signature.on_meta()
-    backend, precision = select(call, signature.devices()["q"])
+    q, device = call.q, signature.devices()["q"]
+    backend, precision = select(call, device)
     if call.layout == PACKED and call.return_lse:  # only the backward pass asks for that
         backends.check_backward(backend, precision)
     launch = None if problem is None else backends.prepare(backend, problem, precision)
-    return launch, checks.output_strides(call.q, call.layout)
+    strides = checks.output_strides(q, call.layout)
+    return launch, partial(torch.empty_strided, q.shape, strides, dtype=q.dtype, device=device)
 
 
 def select(call: Arguments, device: torch.device) -> tuple[str, Precision]:
@@ -51,8 +54,8 @@ def select(call: Arguments, device: torch.device) -> tuple[str, Precision]:
 
 
 def tensors_of(call: Arguments, out: Tensor, lse: Tensor | None) -> Tensors:
-    starts = call.query_starts, call.key_starts
-    return Tensors(call.q, call.k, call.v, out, lse, call.mask, *starts, call.block_mask)
+    q, k, v, mask = call.q, call.k, call.v, call.mask
+    return Tensors(q, k, v, out, lse, mask, call.query_starts, call.key_starts, call.block_mask)
 
 
 def with_starts_on_device(call: Arguments) -> Arguments:

@@ -5,10 +5,10 @@ ctypes passes a Python integer as a 32-bit int, so every handle, address and siz
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from ..errors import SetupError
 from . import nvrtc
@@ -45,10 +45,10 @@ class _LaunchConfig(ctypes.Structure):
 def _api() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(_LIBRARY)
-    except OSError as problem:
+    except OSError as error:
         raise SetupError(
-            f"the NVIDIA driver does not load ({problem}); install it from {_DOWNLOADS}"
-        ) from problem
+            f"the NVIDIA driver does not load ({error}); install it from {_DOWNLOADS}"
+        ) from error
 
 
 def _check(status: int) -> None:
@@ -93,7 +93,7 @@ def _context(device: int) -> c_void_p:
     return context
 
 
-def load(cubin: bytes, device: int, kernels: dict[str, int]) -> dict[str, c_void_p]:
+def load(cubin: bytes, device: int, kernels: Mapping[str, int]) -> dict[str, c_void_p]:
     """A cubin's kernels by name, each allowed the given bytes of dynamic shared memory."""
     api, module = _api(), c_void_p()
     functions = {name: c_void_p() for name in kernels}
@@ -109,49 +109,66 @@ def load(cubin: bytes, device: int, kernels: dict[str, int]) -> dict[str, c_void
         api.cuCtxPopCurrent_v2(byref(c_void_p()))
 
 
-@dataclass(frozen=True)
-class Step:
-    function: c_void_p
+class KernelLaunch(NamedTuple):
+    """One kernel with its one-dimensional grid. Its only argument is a params struct."""
+
+    kernel: str
     blocks: int
     threads: int
-    shared_bytes: int
+    shared_bytes: int = 0
+    params_offset: int = 0  # in bytes, for a kernel that takes one member of the struct
+    may_start_early: bool = True  # see `Chain`
 
 
 class Chain:
-    """Kernels that run in order on a stream, with the same arguments.
+    """Kernels that run in order on a stream, with the same params.
 
-    With `overlap`, each may start before the previous one ends, and waits for it by itself.
+    With `overlap`, they use programmatic dependent launch: each may start before the previous one
+    ends, and waits for it by itself.
     """
 
-    def __init__(self, steps: Sequence[Step], device: int, overlap: bool) -> None:
+    def __init__(
+        self,
+        functions: Mapping[str, c_void_p],
+        launches: Sequence[KernelLaunch],
+        device: int,
+        overlap: bool,
+    ) -> None:
         self._api, self._context = _api(), _context(device)
-        self._steps, self._overlap = steps, overlap
+        self._launches = [(functions[launch.kernel], launch) for launch in launches]
+        self._overlap = overlap
         self._popped = byref(c_void_p())  # written by the driver, and never read
-        self._launches: dict[int, list[tuple[object, c_void_p]]] = {}  # by stream
+        self._configured: dict[int, list[tuple[object, c_void_p, int]]] = {}  # by stream
 
-    def launch(self, stream: int, arguments: int, zero_at: int = 0, zero_words: int = 0) -> None:
-        """Clear some words of device memory, then launch. `arguments` is a host void**."""
-        api, pointers = self._api, c_void_p(arguments)
-        launches = self._launches.get(stream)
-        if launches is None:
-            launches = self._launches[stream] = self._configure(stream)
+    def launch(
+        self, stream: int, params: int, workspace: int = 0, zeroed: Iterable[tuple[int, int]] = ()
+    ) -> None:
+        """Zero parts of a workspace, given as offsets and counts of 32-bit words, then launch.
+
+        `params` is the host address of the struct, which the driver copies.
+        """
+        api, configured = self._api, self._configured.get(stream)
+        if configured is None:
+            configured = self._configured[stream] = self._configure(stream)
         _check(api.cuCtxPushCurrent_v2(self._context))  # whichever device is current, or none
         try:
-            if zero_words:
-                words = c_void_p(zero_at), 0, c_size_t(zero_words)
-                _check(api.cuMemsetD32Async(*words, c_void_p(stream)))
-            for config, function in launches:
-                _check(api.cuLaunchKernelEx(config, function, pointers, None))
+            for offset, words in zeroed:
+                at = c_void_p(workspace + offset)
+                _check(api.cuMemsetD32Async(at, 0, c_size_t(words), c_void_p(stream)))
+            whole = byref(c_void_p(params))  # the driver takes a list of pointers to arguments
+            for config, function, offset in configured:
+                arguments = byref(c_void_p(params + offset)) if offset else whole
+                _check(api.cuLaunchKernelEx(config, function, arguments, None))
         finally:
             api.cuCtxPopCurrent_v2(self._popped)
 
-    def _configure(self, stream: int) -> list[tuple[object, c_void_p]]:
+    def _configure(self, stream: int) -> list[tuple[object, c_void_p, int]]:
         early = _LaunchAttribute(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
-        launches: list[tuple[object, c_void_p]] = []
-        for step in self._steps:
-            grid, block = (step.blocks, 1, 1), (step.threads, 1, 1)
-            config = _LaunchConfig(grid, block, step.shared_bytes, stream)
-            if self._overlap and launches:
+        configured: list[tuple[object, c_void_p, int]] = []
+        for function, launch in self._launches:
+            grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
+            config = _LaunchConfig(grid, block, launch.shared_bytes, stream)
+            if self._overlap and launch.may_start_early and configured:
                 config.attributes, config.attribute_count = ctypes.pointer(early), 1
-            launches.append((byref(config), step.function))
-        return launches
+            configured.append((byref(config), function, launch.params_offset))
+        return configured

@@ -1,30 +1,12 @@
 """What ctypes hands the driver, as read by C code that is compiled against NVIDIA's header."""
 
-import importlib.util
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
+from recording_driver import recording_driver  # noqa: F401
 
 from sageattn256.runtime import driver
+from sageattn256.runtime.driver import KernelLaunch
 
-TRITON = importlib.util.find_spec("triton")
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or not TRITON or not shutil.which("cc"),
-    reason="needs a C compiler, and the cuda.h that Triton carries",
-)
-
-
-@pytest.fixture(autouse=True)
-def recording(tmp_path, monkeypatch):
-    headers = Path(TRITON.origin).parent / "backends/nvidia/include"
-    source, library = Path(__file__).with_name("recording_driver.c"), tmp_path / "libcuda.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-I", headers, source, "-o", library], check=True)
-    monkeypatch.setattr(driver, "_LIBRARY", str(library))
-    for name in ("_api", "_context"):
-        monkeypatch.setattr(driver, name, getattr(driver, name).__wrapped__)
+pytestmark = pytest.mark.usefixtures("recording_driver")
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -33,20 +15,26 @@ def test_a_chain_reaches_the_driver_whole(capfd, overlap):
     loading = ["retain 11", "push 0xc00000000", "allow 0xd00000001 0", "allow 0xd00000002 99000"]
     assert capfd.readouterr().out.splitlines() == [*loading, "pop"]
 
-    steps = [driver.Step(functions["a"], 2**30, 64, 0), driver.Step(functions["bb"], 3, 384, 99000)]
-    driver.Chain(steps, 1, overlap).launch(0xE00000000, 0xA00000000, 0xB00000000, 2**33)
+    launches = [
+        KernelLaunch("a", 2**30, 64),
+        KernelLaunch("bb", 3, 384, 99000),
+        KernelLaunch("a", 1, 32, params_offset=0x80, may_start_early=False),
+    ]
+    chain = driver.Chain(functions, launches, 1, overlap)
+    chain.launch(0xE00000000, 0xA00000000, 0xB00000000, [(0x100, 2**33)])
     assert capfd.readouterr().out.splitlines()[1:] == [
         "push 0xc00000000",
-        f"set 0xb00000000 0 {2**33} on 0xe00000000",
+        f"set 0xb00000100 0 {2**33} on 0xe00000000",
         f"launch 0xd00000001 {2**30}x1x1 64x1x1 0 0xa00000000 on 0xe00000000 early=0",
         f"launch 0xd00000002 3x1x1 384x1x1 99000 0xa00000000 on 0xe00000000 early={overlap:d}",
+        "launch 0xd00000001 1x1x1 32x1x1 0 0xa00000080 on 0xe00000000 early=0",
         "pop",
     ]
 
 
 def test_a_chain_launches_on_the_stream_of_each_call(capfd):
-    function = driver.load(b"cu\0bin", 1, {"a": 0})["a"]
-    chain = driver.Chain([driver.Step(function, 1, 32, 0)], 1, overlap=False)
+    functions = driver.load(b"cu\0bin", 1, {"a": 0})
+    chain = driver.Chain(functions, [KernelLaunch("a", 1, 32)], 1, overlap=False)
     streams = [0xE00000000, 0xF00000000, 0xE00000000]
     for stream in streams:
         chain.launch(stream, 0xA00000000)

@@ -12,7 +12,7 @@ from ...errors import UnsupportedError
 from ...runtime import nvrtc
 from .. import head_groups, selfcheck
 from . import calibration
-from .forward import Plan, workspace_bytes
+from .forward import plan, workspace_bytes
 from .variants import Variant, variant_for
 
 
@@ -37,8 +37,8 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
 
 
 def checked_plan(problem: Problem, variant: Variant) -> Launch:
-    plan = partial(Plan, variant=variant)
-    launch = plan(problem)  # first, so that a compiler's error is not taken for a wrong result
-    subject = selfcheck.Subject(str(variant), nvrtc.describe(), variant.precision, plan)
+    plan_of = partial(plan, variant=variant)
+    launch = plan_of(problem)  # first, so that a compiler's error is not taken for a wrong result
+    subject = selfcheck.Subject(str(variant), nvrtc.describe(), variant.precision, plan_of)
     selfcheck.require(subject, problem)
     return launch

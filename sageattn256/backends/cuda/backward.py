@@ -1,24 +1,22 @@
-"""The backward pass of the `hopper` and `mma` backends: its argument, workspace and grids."""
+"""The backward pass of the `hopper` and `mma` backends: its params, workspace and grids."""
 
-import ctypes
-import struct
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
-
-import torch
 
 from ...core.architectures import BY_TARGET
 from ...core.problem import BackwardLaunch, Problem, Tensors, views
 from ...core.recipe import Precision
-from ...runtime import driver, nvrtc
-from ...utils.torch_private import current_stream
+from ...runtime import nvrtc
+from ...runtime.driver import KernelLaunch
 from .. import selfcheck
 from ..head_groups import groups
-from . import variant_in_force
+from . import forward, variant_in_force
 from .backward_variants import BackwardParams, BackwardVariant, backward_of
-from .forward import describe as describe_forward
-from .forward import lay_out, unmasked_words
+from .launcher import Launcher, Workspace
+from .structs import Params
+
+_POINTERS = [f"{pair}.{name}" for pair in ("qk", "ov") for name in Tensors._fields]
+_POINTERS += ["dq", "dk", "dv"]
 
 
 def prepare(
@@ -27,36 +25,49 @@ def prepare(
     # dO is loaded as Q is, so the kernels and their self-check are aligned only if it is too.
     if not replace(gradient_problem, q=gradient_problem.out).aligned:
         problem = replace(problem, aligned_pointers=False)
-    forward = variant_in_force(name, problem, precision)
-    card = BY_TARGET[name.partition(":")[2] or forward.target]
-    variant = backward_of(forward, card, problem.block_size)
+    forward_variant = variant_in_force(name, problem, precision)
+    card = BY_TARGET[name.partition(":")[2] or forward_variant.target]
+    variant = backward_of(forward_variant, card, problem.block_size)
 
     def workspace_bytes(part: Problem) -> int:
-        return describe(part, gradient_problem, variant)[1]
+        return params_of(part, gradient_problem, variant)[1].size
 
     # A plan takes nothing from the gradients' problem but its strides, which all groups share.
-    plan_of = cache(lambda part: BackwardPlan(part, gradient_problem, variant))
-    steps = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
-    prepare_sample = partial(BackwardPlan, variant=variant)
+    plan_of = cache(lambda part: plan(part, gradient_problem, variant))
+    plans = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
+    prepare_sample = partial(plan, variant=variant)
     subject = selfcheck.Subject(str(variant), nvrtc.describe(), Precision(), prepare_sample, True)
     selfcheck.require(subject, problem)
-    if len(steps) == 1:
-        return steps[0][1]
+    if len(plans) == 1:
+        return plans[0][1]
 
     def launch(tensors: Tensors, gradients: Tensors) -> None:
         tensors, gradients = views(problem, tensors), views(gradient_problem, gradients)
-        for group, launch_group in steps:
+        for group, launch_group in plans:
             launch_group(group.of_tensors(tensors), group.of_tensors(gradients))
 
     return launch
 
 
-def describe(
+def plan(problem: Problem, gradient_problem: Problem, variant: BackwardVariant) -> BackwardLaunch:
+    """What launches one problem's backward kernels."""
+    p, workspace = params_of(problem, gradient_problem, variant)
+    launcher = Launcher(variant, problem.device, p, workspace, _launches(p.qk, variant), _POINTERS)
+
+    def launch(tensors: Tensors, gradients: Tensors) -> None:
+        ov = tensors._replace(q=gradients.out, k=tensors.v, lse=gradients.lse)
+        launcher((*tensors, *ov, gradients.q, gradients.k, gradients.v))
+
+    return launch
+
+
+def params_of(
     problem: Problem, gradient_problem: Problem, variant: BackwardVariant
-) -> tuple[BackwardParams, int]:
-    """The kernels' argument but for its pointers, and the size of the workspace."""
-    qk = describe_forward(problem, variant, sms=1)  # no KV splits, and no overlapped pre-pass
-    end = lay_out(qk, problem, variant)
+) -> tuple[BackwardParams, Workspace]:
+    """The kernels' params but for their pointers, and the workspace that they lay out."""
+    # With one SM, the schedule has no KV splits and no overlapped pre-pass.
+    qk, workspace = forward.params_of(problem, variant, sms=1)
+    workspace.pointers = {"qk.workspace": 0, "ov.workspace": 0}
     p = BackwardParams(
         ov=qk,
         qk=qk,
@@ -84,73 +95,24 @@ def describe(
         (p, "query_term_region", queries * variant.terms_bytes),
         (p, "dv_term_region", queries * variant.terms_bytes),
     ):
-        setattr(owner, region, end)
-        end += size + -size % 128
-    return p, end
+        setattr(owner, region, workspace.reserve(size))
+    return p, workspace
 
 
-@cache
-def _functions(variant: BackwardVariant, device: int) -> dict[str, Any]:
-    kernels = dict.fromkeys(("statistics", "prepare_keys", "prepare_queries"), 0)
-    kernels |= dict.fromkeys(variant.passes, variant.shared_bytes)
-    if variant.mask_dtype or variant.sparsity:
-        kernels["classify_mask"] = 0
-    return driver.load(variant.build().cubin, device, kernels)
-
-
-def _steps(p: Any, variant: BackwardVariant, device: int) -> list[list[driver.Step]]:
-    """The kernels that take `qk` as their argument, and those that take it from `ov` on."""
+def _launches(p: Params, variant: BackwardVariant) -> list[KernelLaunch]:
+    """A kernel that takes the forward pass's Params is given one of the two in BackwardParams."""
     threads, kv_heads, heads = variant.threads, p.batch * p.kv_heads, p.batch * p.heads
-    statistics = ("statistics", 3 * kv_heads, threads["statistics"], 0)
-    mask_blocks = p.mask_batches * p.mask_heads * p.mask_blocks
-    first = [("classify_mask", mask_blocks, threads["classify"], 0), statistics]
-    second = [
-        statistics,
-        ("prepare_keys", 2 * kv_heads * p.key_tiles, threads["quantize"], 0),
-        ("prepare_queries", heads * p.query_blocks, 2 * variant.config.cta_q, 0),
+    qk, ov = BackwardParams.qk.offset, BackwardParams.ov.offset
+    statistics = forward.statistics_launch(p, variant)
+    launches = [
+        forward.classify_mask_launch(p, variant)._replace(params_offset=qk),
+        statistics._replace(params_offset=qk),
+        statistics._replace(params_offset=ov, may_start_early=False),
+        KernelLaunch("prepare_keys", 2 * kv_heads * p.key_tiles, threads["quantize"]),
+        KernelLaunch("prepare_queries", heads * p.query_blocks, 2 * variant.config.cta_q),
     ]
     for name, blocks_each in variant.passes.items():
         count, tiles = (heads, p.query_blocks) if name == "dq_pass" else (kv_heads, p.key_tiles)
         blocks = blocks_each * count * -(-tiles // variant.row_tiles)
-        second.append((name, blocks, threads["attention"], variant.shared_bytes))
-    functions = _functions(variant, device)
-    return [
-        [driver.Step(functions[name], *grid) for name, *grid in chain if grid[0]]
-        for chain in (first, second)
-    ]
-
-
-_set_pointers = struct.Struct(f"{len(Tensors._fields) + 1}Q").pack_into  # and the workspace
-
-
-class BackwardPlan:
-    """Launches one problem's backward kernels. Safe to share between threads and streams."""
-
-    def __init__(
-        self, problem: Problem, gradient_problem: Problem, variant: BackwardVariant
-    ) -> None:
-        self._device = problem.device
-        p, self._workspace_bytes = describe(problem, gradient_problem, variant)
-        self._arguments = bytes(p)
-        self._words_to_clear = unmasked_words(p.qk, variant) if p.qk.unmasked_cleared else 0
-        index = problem.device.index
-        overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
-        self._chains = [
-            driver.Chain(steps, index, overlap) for steps in _steps(p.qk, variant, index)
-        ]
-
-    def __call__(self, tensors: Tensors, gradients: Tensors) -> None:
-        stream = current_stream(self._device.index)
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-        base = workspace.data_ptr()
-        p = BackwardParams.from_buffer_copy(self._arguments)
-        ov = tensors._replace(q=gradients.out, k=tensors.v, lse=gradients.lse)
-        for pair, own in ((p.qk, tensors), (p.ov, ov)):
-            _set_pointers(pair, 0, *(0 if x is None else x.data_ptr() for x in own), base)
-        p.dq, p.dk, p.dv = (x.data_ptr() for x in gradients[:3])
-
-        first, second = self._chains
-        arguments = (ctypes.c_void_p * 2)(ctypes.addressof(p.qk), ctypes.addressof(p))
-        at = ctypes.addressof(arguments)
-        first.launch(stream, at, base + p.qk.unmasked_region, self._words_to_clear)
-        second.launch(stream, at + ctypes.sizeof(ctypes.c_void_p))
+        launches.append(KernelLaunch(name, blocks, threads["attention"], variant.shared_bytes))
+    return launches

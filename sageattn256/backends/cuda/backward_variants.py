@@ -43,6 +43,11 @@ class BackwardVariant(Variant):
         return {"dq_pass": 1, "dv_pass": 1, "dk_pass": 1}
 
     @property
+    def kernels(self) -> dict[str, int]:
+        prepass = {"prepare_keys": 0, "prepare_queries": 0}
+        return self._common_kernels | prepass | dict.fromkeys(self.passes, self.shared_bytes)
+
+    @property
     def terms_bytes(self) -> int:
         return 12 * self.config.cta_k
 

@@ -1,33 +1,42 @@
-"""Everything about a call that its data does not change: its argument, workspace and grids."""
-
-import ctypes
-import struct
-from functools import cache
-from typing import Any
+"""The forward pass of the `hopper` and `mma` backends: its params, workspace and grids."""
 
 import torch
-from torch import Tensor
 
-from ...core.problem import Problem, Tensors
-from ...core.sparsity import POOL, Sparsity
-from ...runtime import driver
-from ...utils.torch_private import current_stream
+from ...core.problem import Launch, Problem, Tensors
+from ...core.sparsity import POOL, Selection, Sparsity
+from ...runtime.driver import KernelLaunch
+from .launcher import Launcher, Workspace
 from .schedule import Work, schedule
 from .sparse import Selector, selection_bytes
 from .structs import REGIONS, Params
 from .variants import MERGE_ROWS, Variant
 
-# Groups of keys in a run. Short runs even out a short kernel, and long ones start less often.
-# One that first has to look up its tokens in `density`'s order starts more slowly.
+# How many groups of keys a block of quantize_kv takes in a run. Short runs even out a short kernel,
+# and long ones pay for fewer starts. A start costs more where tokens come in `density`'s order.
 _SHORT_RUN, _ORDERED_RUN, _LONG_RUN = 2, 8, 16
+# Where a `Selection` goes in Params. Its chosen tiles are the kernels' block mask.
+_SELECTED = tuple("block_mask" if name == "chosen" else name for name in Selection._fields)
 
 
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def describe(problem: Problem, variant: Variant, sms: int) -> Params:
-    """The kernels' argument, but for its pointers and the workspace's layout."""
+def plan(problem: Problem, variant: Variant) -> Launch:
+    """What launches one problem's forward kernels, after those that select for its density."""
+    sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
+    p, workspace = params_of(problem, variant, sms)
+    sparsity = _sparsity(problem, variant)
+    pointers = Tensors._fields + (_SELECTED if sparsity else ())  # Params has the same names
+    launch = Launcher(variant, problem.device, p, workspace, _launches(p, variant, sms), pointers)
+    if sparsity is None:
+        return launch
+    select = Selector(problem, sparsity, variant)
+    return lambda tensors: launch(tensors + select(tensors.q, tensors.k, tensors.v, tensors.mask))
+
+
+def params_of(problem: Problem, variant: Variant, sms: int) -> tuple[Params, Workspace]:
+    """The kernels' params but for their pointers, and the workspace that they lay out."""
     tiles = variant.config
     p = Params(
         q_strides=problem.q.strides,
@@ -52,12 +61,12 @@ def describe(problem: Problem, variant: Variant, sms: int) -> Params:
         p.pools, p.first_tile_with_bits = _ceil_div(p.keys, POOL), p.key_tiles
         p.key_tiles += _ceil_div(p.pools, tiles.cta_k)
     if problem.mask or variant.sparsity:
-        _describe_masks(p, problem, variant)
+        _set_mask_fields(p, problem, variant)
     _spread_work(p, problem, variant, sms)
-    return p
+    return p, _lay_out(p, problem, variant)
 
 
-def _describe_masks(p: Params, problem: Problem, variant: Variant) -> None:
+def _set_mask_fields(p: Params, problem: Problem, variant: Variant) -> None:
     if problem.mask:
         p.mask_strides = problem.mask.strides
     if problem.block_mask:
@@ -114,75 +123,6 @@ def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
     return p.kv_heads * p.batch * p.key_tiles
 
 
-@cache
-def _functions(variant: Variant, device: int) -> dict[str, Any]:
-    kernels = {"statistics": 0, "quantize_kv": 0, "merge_splits": 0}
-    kernels[f"{variant.backend}_attention"] = variant.shared_bytes
-    if variant.mask_dtype or variant.sparsity:
-        kernels["classify_mask"] = 0
-    return driver.load(variant.build().cubin, device, kernels)
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-class _Arguments(ctypes.Structure):
-    """What the driver takes: a list of pointers to arguments. Ours points just behind itself."""
-
-    _fields_ = (("first", ctypes.c_uint64), ("params", Params))
-
-
-# Fills in `first`, and the pointers of Params that every call has: its tensors and its workspace.
-_set_pointers = struct.Struct(f"{2 + len(Tensors._fields)}Q").pack_into
-
-
-class Plan:
-    """Launches one problem's kernels. Safe to share between threads and streams."""
-
-    def __init__(self, problem: Problem, variant: Variant) -> None:
-        self._device = problem.device
-        gpu = torch.cuda.get_device_properties(problem.device)
-        p = describe(problem, variant, gpu.multi_processor_count)
-        self._words_to_clear = unmasked_words(p, variant) if p.unmasked_cleared else 0
-        self._workspace_bytes = lay_out(p, problem, variant)
-        self._clear_at: int = p.unmasked_region
-        self._arguments = bytes(_Arguments(params=p))
-        steps = _steps(p, variant, problem.device.index, gpu.multi_processor_count)
-        self._chain = driver.Chain(steps, problem.device.index, overlap=gpu.major >= 9)
-        wanted = _sparsity(problem, variant)
-        self._select = wanted and Selector(problem, wanted, variant)
-
-    def __call__(self, tensors: Tensors) -> None:
-        q, k, v, out, lse, mask, query_starts, key_starts, block_mask = tensors
-        stream = current_stream(self._device.index)
-        arguments = _Arguments.from_buffer_copy(self._arguments)
-        if self._select:
-            *selection, block_mask = self._select(q, k, v, mask)
-            p = arguments.params
-            p.order, p.pooled_k, p.pooled_v, p.pooled_bias = map(_address, selection)
-        # torch's allocator hands this out again only to later work on the same stream.
-        workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._device)
-        base = workspace.data_ptr()
-        at = ctypes.addressof(arguments)
-        _set_pointers(
-            arguments,
-            0,
-            at + 8,
-            q.data_ptr(),
-            k.data_ptr(),
-            v.data_ptr(),
-            out.data_ptr(),
-            _address(lse),
-            _address(mask),
-            _address(query_starts),
-            _address(key_starts),
-            _address(block_mask),
-            base,
-        )
-        self._chain.launch(stream, at, base + self._clear_at, self._words_to_clear)
-
-
 def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:
     if problem.density is None:
         return None
@@ -192,21 +132,20 @@ def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:
 
 def workspace_bytes(problem: Problem, variant: Variant, sms: int) -> int:
     """All the memory that a call takes beside its results."""
-    wanted = _sparsity(problem, variant)
-    selection = 0 if wanted is None else selection_bytes(problem, wanted)
-    own = lay_out(describe(problem, variant, sms), problem, variant)
-    return own + problem.batch * problem.kv_heads * selection
+    sparsity = _sparsity(problem, variant)
+    selection = 0 if sparsity is None else selection_bytes(problem, sparsity)
+    return params_of(problem, variant, sms)[1].size + problem.batch * problem.kv_heads * selection
 
 
-def unmasked_words(p: Params, variant: Variant) -> int:
+def _unmasked_words(p: Params, variant: Variant) -> int:
     heads = p.mask_batches * min(p.mask_heads, p.kv_heads)
     return heads * p.key_tiles * variant.config.cta_k // 32
 
 
-def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
-    """Place the workspace's regions, and return its size."""
+def _lay_out(p: Params, problem: Problem, variant: Variant) -> Workspace:
+    """Give each region of `p` its place in a new workspace."""
     tiles = _stored_tiles(p, problem, variant)
-    mask_blocks = p.mask_batches * p.mask_heads * p.mask_blocks
+    mask_blocks = _classified_blocks(p)
     has_bits = problem.density or (variant.mask_dtype == torch.bool and not variant.mask_of_keys)
     tiles_with_bits = p.key_tiles - p.first_tile_with_bits if has_bits else 0
     partial_rows = (p.work_tiles - p.unsplit_work_tiles) * min(p.queries, variant.config.cta_q)
@@ -216,30 +155,43 @@ def lay_out(p: Params, problem: Problem, variant: Variant) -> int:
         "channel_region": p.batch * p.kv_heads,
         "coverage_region": mask_blocks * p.key_tiles,
         "mask_bit_region": mask_blocks * tiles_with_bits * p.mask_rows,
-        "unmasked_region": unmasked_words(p, variant),
+        "unmasked_region": _unmasked_words(p, variant),
         "partial_region": partial_rows,
         "counter_region": 1,
         "runs_done_region": p.batch * p.kv_heads,
     }
-    end = 0
+    workspace = Workspace()
+    workspace.pointers = {"workspace": 0}
     for region, kind in REGIONS.items():
-        setattr(p, region, end)
-        end += _ceil_div(elements[region] * variant.element_bytes[kind], 128) * 128
-    return end
+        size = elements[region] * variant.element_bytes[kind]
+        zeroed = region == "unmasked_region" and p.unmasked_cleared
+        setattr(p, region, workspace.reserve(size, zeroed))
+    return workspace
 
 
-def _steps(p: Params, variant: Variant, device: int, sms: int) -> list[driver.Step]:
-    resident = p.work_tiles
+def _classified_blocks(p: Params) -> int:
+    """The blocks of queries whose masks differ; 0 without a mask."""
+    return p.mask_batches * p.mask_heads * p.mask_blocks
+
+
+def classify_mask_launch(p: Params, variant: Variant) -> KernelLaunch:
+    return KernelLaunch("classify_mask", _classified_blocks(p), variant.threads["classify"])
+
+
+def statistics_launch(p: Params, variant: Variant) -> KernelLaunch:
+    return KernelLaunch("statistics", 3 * p.batch * p.kv_heads, variant.threads["statistics"])
+
+
+def _launches(p: Params, variant: Variant, sms: int) -> list[KernelLaunch]:
+    blocks, threads = p.work_tiles, variant.threads
     if variant.warp_specialized:  # its blocks are persistent
-        resident = min(resident, sms * variant.attention_blocks)
+        blocks = min(blocks, sms * variant.attention_blocks)
     split_rows = (p.work_tiles - p.unsplit_work_tiles) // p.kv_splits * variant.config.cta_q
-    threads = variant.threads
-    grids = {
-        "classify_mask": (p.mask_batches * p.mask_heads * p.mask_blocks, threads["classify"], 0),
-        "statistics": (3 * p.batch * p.kv_heads, threads["statistics"], 0),
-        "quantize_kv": (2 * p.early_heads * p.early_runs, threads["quantize"], 0),
-        f"{variant.backend}_attention": (resident, threads["attention"], variant.shared_bytes),
-        "merge_splits": (split_rows // MERGE_ROWS, threads["merge"], 0),
-    }
-    functions = _functions(variant, device)
-    return [driver.Step(functions[name], *grid) for name, grid in grids.items() if grid[0]]
+    attention = f"{variant.backend}_attention"
+    return [
+        classify_mask_launch(p, variant),
+        statistics_launch(p, variant),
+        KernelLaunch("quantize_kv", 2 * p.early_heads * p.early_runs, threads["quantize"]),
+        KernelLaunch(attention, blocks, threads["attention"], variant.shared_bytes),
+        KernelLaunch("merge_splits", split_rows // MERGE_ROWS, threads["merge"]),
+    ]

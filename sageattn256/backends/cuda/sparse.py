@@ -4,7 +4,6 @@ import ctypes
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -20,17 +19,18 @@ from ...core.sparsity import (
     Sparsity,
 )
 from ...errors import UnsupportedError
-from ...runtime import driver, nvrtc
-from ...utils.torch_private import current_stream
+from ...runtime import nvrtc
+from ...runtime.driver import KernelLaunch
+from .launcher import Launcher, Workspace
 from .structs import fields
 from .variants import Variant, dtype_name
 
 MOST_TOKENS = 2_000_000  # so that a head's tiles can be counted in 32 bits
 
 _THREADS = {"sample": 512, "project": 128, "pool": 128, "estimate": 128, "choose": 256}
-_MOST_THREADS = MOST_PART_SAMPLES // 2  # of a partition
-_ESTIMATE_ROWS = 8  # query blocks that a block takes
-_CHOOSE_TILES = 16  # a thread
+_MOST_THREADS = MOST_PART_SAMPLES // 2  # of `arrange` and `halve`, which partition tokens
+_ESTIMATE_ROWS = 8  # query blocks that a block of `estimate` takes
+_CHOOSE_TILES = 16  # tiles that a thread of `choose` takes
 _CONSTANTS = (
     "POOL",
     "QUERY_STRIDE",
@@ -43,10 +43,11 @@ _CONSTANTS = (
     "VARIANCE_POWER",
     "VARIANCE_LIMIT",
 )
-_KERNELS = ("arrange", "find_directions", "halve", *_THREADS)
 
 
-class _Params(ctypes.Structure):
+class SelectionParams(ctypes.Structure):
+    """The selection kernels' one argument. csrc/sparse/params.cuh explains its fields."""
+
     __slots__ = ()
     _fields_ = fields("sparse/params.cuh", "SelectionArguments")
 
@@ -84,6 +85,12 @@ class SelectionVariant:
     def default(self) -> bool:
         return self.aligned and torch.float32 not in self.dtypes
 
+    @property
+    def kernels(self) -> dict[str, int]:
+        """Those to load from the cubin, each with the most dynamic shared memory that it takes."""
+        partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
+        return dict.fromkeys(("find_directions", *_THREADS), 0) | partitioning
+
     def build(self) -> nvrtc.Binary:
         defines = {
             "HEAD_DIM": self.head_dim,
@@ -99,7 +106,7 @@ class SelectionVariant:
             "MOST_THREADS": _MOST_THREADS,
             "ESTIMATE_ROWS": _ESTIMATE_ROWS,
             "CHOOSE_TILES": _CHOOSE_TILES,
-            "PARAMS_BYTES": ctypes.sizeof(_Params),
+            "PARAMS_BYTES": ctypes.sizeof(SelectionParams),
             "SAMPLE_BYTES": _sample_bytes(self.head_dim),
             "DIRECTIONS_BYTES": _directions_bytes(self.head_dim),
         }
@@ -111,12 +118,6 @@ def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
     """Those that serve these attention kernels at the default precision."""
     usual = (variant for variant in attention if variant.precision == recipe.Precision())
     return list(dict.fromkeys(map(SelectionVariant.serving, usual)))
-
-
-@cache
-def _functions(variant: SelectionVariant, device: int) -> dict[str, ctypes.c_void_p]:
-    partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
-    return driver.load(variant.build().cubin, device, dict.fromkeys(_KERNELS, 0) | partitioning)
 
 
 def _partition_bytes(threads: int) -> int:
@@ -155,9 +156,12 @@ def selection_bytes(problem: Problem, wanted: Sparsity) -> int:
     return 4 * wanted.tokens + pool * wanted.pools + tiles + sum(_scratch(problem, wanted).values())
 
 
-def _describe(problem: Problem, wanted: Sparsity) -> _Params:
-    """The kernels' argument, but for its pointers."""
-    return _Params(
+def _params_of(problem: Problem, wanted: Sparsity) -> tuple[SelectionParams, Workspace]:
+    """The kernels' params but for their pointers, and the workspace with their scratch arrays."""
+    workspace = Workspace()
+    for name, size in _scratch(problem, wanted).items():
+        workspace.pointers[name] = workspace.reserve(problem.batch * problem.kv_heads * size)
+    p = SelectionParams(
         q_strides=problem.q.strides,
         k_strides=problem.k.strides,
         v_strides=problem.v.strides,
@@ -177,6 +181,7 @@ def _describe(problem: Problem, wanted: Sparsity) -> _Params:
         density=wanted.density,
         scale_log2=problem.scale / math.log(2),
     )
+    return p, workspace
 
 
 def _mask_strides(problem: Problem) -> tuple[int, ...]:
@@ -186,22 +191,22 @@ def _mask_strides(problem: Problem) -> tuple[int, ...]:
     return batch, head * (problem.heads // problem.kv_heads), *rest
 
 
-def _launches(problem: Problem, wanted: Sparsity) -> list[tuple[str, int, int, int]]:
-    """Each kernel in turn, with its blocks a KV head, its threads and its shared memory."""
+def _launches(problem: Problem, wanted: Sparsity) -> list[KernelLaunch]:
+    """Each kernel in turn, with the blocks that it needs for one KV head."""
     members = problem.heads // problem.kv_heads
 
-    def launch(kernel: str, blocks: float, times: int = 1) -> tuple[str, int, int, int]:
-        return kernel, math.ceil(blocks) * times, _THREADS[kernel], 0
+    def launch(kernel: str, blocks: float, times: int = 1) -> KernelLaunch:
+        return KernelLaunch(kernel, math.ceil(blocks) * times, _THREADS[kernel])
 
-    def partitioning(kernel: str, blocks: int, threads: int) -> tuple[str, int, int, int]:
-        return kernel, blocks, threads, _partition_bytes(threads)
+    def partitioning(kernel: str, blocks: int, threads: int) -> KernelLaunch:
+        return KernelLaunch(kernel, blocks, threads, _partition_bytes(threads))
 
     arranging = 1 if problem.mask else math.ceil(wanted.tokens / (8 * _MOST_THREADS))
     tiles = wanted.query_blocks * wanted.key_tiles
     return [
         partitioning("arrange", arranging, _MOST_THREADS),
         launch("sample", 2),
-        ("find_directions", 1, DIRECTION_SAMPLES, 0),
+        KernelLaunch("find_directions", 1, DIRECTION_SAMPLES),
         launch("project", wanted.tokens / _THREADS["project"]),
         *(
             partitioning("halve", 1 << level, samples // 2)
@@ -216,8 +221,7 @@ def _launches(problem: Problem, wanted: Sparsity) -> list[tuple[str, int, int, i
 class Selector:
     """Selects for one problem, which the attention kernels of `variant` will run.
 
-    The problem is self-attention, with a bool mask of keys or none. Safe to share between threads
-    and streams.
+    The problem is self-attention, with a bool mask of keys or none.
     """
 
     def __init__(self, problem: Problem, wanted: Sparsity, variant: Variant) -> None:
@@ -226,37 +230,20 @@ class Selector:
                 f"density takes at most {MOST_TOKENS} tokens, got {wanted.tokens}"
             )
         self._problem, self._wanted = problem, wanted
-        self._params = _describe(problem, wanted)
-        kv_heads = problem.batch * problem.kv_heads
-        self._offsets, self._scratch_bytes = {}, 0
-        for name, size in _scratch(problem, wanted).items():
-            self._offsets[name] = self._scratch_bytes
-            self._scratch_bytes += 128 * math.ceil(kv_heads * size / 128)
-        functions = _functions(SelectionVariant.serving(variant), problem.device.index)
-        steps = [
-            driver.Step(functions[kernel], kv_heads * blocks, threads, shared_bytes)
-            for kernel, blocks, threads, shared_bytes in _launches(problem, wanted)
+        p, workspace = _params_of(problem, wanted)
+        launches = [
+            x._replace(blocks=x.blocks * p.all_kv_heads) for x in _launches(problem, wanted)
         ]
-        overlap = torch.cuda.get_device_capability(problem.device) >= (9, 0)
-        self._chain = driver.Chain(steps, problem.device.index, overlap)
+        cubin, pointers = (
+            SelectionVariant.serving(variant),
+            ("q", "k", "v", "mask", *Selection._fields),
+        )
+        self._launch = Launcher(cubin, problem.device, p, workspace, launches, pointers)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
         """Only the tensors' addresses count: the problem has their shapes and strides."""
-        device = self._problem.device
-        stream = current_stream(device.index)
         selection = self._allocate()
-        # torch's allocator hands this out again only to later work on the same stream.
-        scratch = torch.empty(self._scratch_bytes, dtype=torch.uint8, device=device)
-
-        p, base = _Params.from_buffer_copy(self._params), scratch.data_ptr()
-        p.q, p.k, p.v = q.data_ptr(), k.data_ptr(), v.data_ptr()
-        p.mask = 0 if mask is None else mask.data_ptr()
-        for name, x in zip(Selection._fields, selection, strict=True):
-            setattr(p, name, x.data_ptr())
-        for name, offset in self._offsets.items():
-            setattr(p, name, base + offset)
-        arguments = ctypes.c_void_p(ctypes.addressof(p))
-        self._chain.launch(stream, ctypes.addressof(arguments))
+        self._launch((q, k, v, mask, *selection))
         return selection
 
     def _allocate(self) -> Selection:

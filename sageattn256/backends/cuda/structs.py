@@ -7,6 +7,7 @@ from typing import Any
 
 from ...runtime import nvrtc
 
+POINTER = ctypes.c_uint64
 _C_TYPES = {
     "int": ctypes.c_int32,
     "float": ctypes.c_float,
@@ -28,7 +29,7 @@ def declarations(header: str, struct: str) -> Iterator[tuple[str, str]]:
 def fields(header: str, struct: str) -> list[tuple[str, Any]]:
     """The struct's `_fields_`."""
     return [
-        (name, ctypes.c_uint64 if kind.endswith("*") else _C_TYPES[kind.partition("<")[0]])
+        (name, POINTER if kind.endswith("*") else _C_TYPES[kind.partition("<")[0]])
         for name, kind in declarations(header, struct)
     ]
 

@@ -132,6 +132,18 @@ class Variant:
         }
 
     @property
+    def kernels(self) -> dict[str, int]:
+        """Those to load from the cubin, each with its dynamic shared memory."""
+        own = {"quantize_kv": 0, f"{self.backend}_attention": self.shared_bytes, "merge_splits": 0}
+        return self._common_kernels | own
+
+    @property
+    def _common_kernels(self) -> dict[str, int]:
+        """Those that the backward pass runs too."""
+        masked = self.mask_dtype or self.sparsity
+        return {"statistics": 0} | ({"classify_mask": 0} if masked else {})
+
+    @property
     def has_lean_prepass(self) -> bool:
         """Whether this is Hopper's, and reads K and V in order, in vectors of 16-bit numbers."""
         in_vectors = self.aligned and torch.float32 not in self.dtypes[1:]

@@ -19,7 +19,7 @@ from support import (
 
 from sageattn256 import sageattn
 from sageattn256.backends import head_groups, selfcheck
-from sageattn256.backends.cuda import backward
+from sageattn256.backends.cuda import backward, launcher
 from sageattn256.backends.cuda.backward_variants import backward_of
 from sageattn256.backends.cuda.variants import variant_for
 from sageattn256.core.accuracy import relative_error
@@ -64,7 +64,7 @@ def test_the_workspace_is_linear_in_the_tokens():
     def workspace(tokens):
         inputs = [torch.empty(1, 1, tokens, 256, device="meta")] * 3
         problem, variant = variant_of("hopper", BY_TARGET["sm_90a"], inputs)
-        return backward.describe(problem, problem, variant)[1]
+        return backward.params_of(problem, problem, variant)[1].size
 
     assert all(8 <= workspace(tokens) / (tokens * 256) < 8.5 for tokens in (2**10, 2**20))
 
@@ -147,7 +147,7 @@ def test_a_wrong_backward_kernel_never_gives_a_gradient(monkeypatch, tmp_path):
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path))
     monkeypatch.delenv(selfcheck.SWITCH, raising=False)
     monkeypatch.setattr(nvrtc, "sources", lambda: sources | {"backward/weights.cuh": broken})
-    monkeypatch.setattr(backward, "_functions", backward._functions.__wrapped__)
+    monkeypatch.setattr(launcher, "_load", emptied(launcher._load))
     monkeypatch.setattr(backward_operator, "_prepared", emptied(backward_operator._prepared))
     monkeypatch.setattr(selfcheck, "_verdicts", {})
     with pytest.raises(SelfCheckError, match=r"mma d64 .* backward .* failed its self-check"):

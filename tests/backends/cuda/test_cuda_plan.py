@@ -50,8 +50,8 @@ def planned(kernel, q, k, mask=None, causal=False, sequences=None, precision=Non
         call = call._replace(max_queries=queries, max_keys=keys)
     problem = checks.problem_of(call)
     variant = variant_for(problem, kernel[1], precision or Precision(), kernel[0])
-    p = forward.describe(problem, variant, SMS[variant.target])
-    return p, variant, forward.lay_out(p, problem, variant)
+    p, workspace = forward.params_of(problem, variant, SMS[variant.target])
+    return p, variant, workspace.size
 
 
 @st.composite

@@ -6,7 +6,6 @@ import pytest
 
 from sageattn256.backends.cuda import structs
 from sageattn256.backends.cuda.variants import variants
-from sageattn256.core.problem import Tensors
 from sageattn256.runtime import nvrtc
 
 
@@ -36,8 +35,3 @@ def test_a_workspace_type_that_outgrows_its_allotment_does_not_compile(monkeypat
 def test_a_misspelt_field_raises():
     with pytest.raises(AttributeError, match="casual"):
         structs.Params(casual=1)
-
-
-def test_the_pointers_come_first_and_in_the_order_of_a_calls_tensors():
-    for place, name in enumerate([*Tensors._fields, "workspace"]):
-        assert getattr(structs.Params, name).offset == 8 * place

@@ -9,7 +9,7 @@ from support import Backend, coin, emptied, every_kernel, normal, qkv, shifted
 
 from sageattn256 import SelfCheckError, SetupError, sageattn
 from sageattn256.backends import reference, selfcheck
-from sageattn256.backends.cuda import forward as cuda_forward
+from sageattn256.backends.cuda import launcher
 from sageattn256.backends.cuda.variants import variant_for
 from sageattn256.backends.reference import backward as reference_backward
 from sageattn256.backends.selfcheck.samples import Kind
@@ -225,7 +225,7 @@ def test_a_cuda_kernel_with_a_wrong_instruction_never_serves_a_call(monkeypatch)
     backend, sources = Backend("mma"), nvrtc.sources()
     broken = sources["ptx/math.cuh"].replace(b"ex2.approx.ftz.f32", b"abs.f32")
     monkeypatch.setattr(nvrtc, "sources", lambda: sources | {"ptx/math.cuh": broken})
-    monkeypatch.setattr(cuda_forward, "_functions", cuda_forward._functions.__wrapped__)
+    monkeypatch.setattr(launcher, "_load", emptied(launcher._load))
     for tokens in (150, 151):
         with pytest.raises(SelfCheckError, match=r"mma d64 .* failed its self-check"):
             backend.attend(*qkv(tokens))
