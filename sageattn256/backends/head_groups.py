@@ -34,7 +34,7 @@ class Group(NamedTuple):
 
 
 def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[Group]:
-    """The fewest groups of about equal size that fit: whole batch entries, else heads of one."""
+    """The fewest even groups that fit the workspace: whole batch entries, else KV heads."""
     ratio = problem.heads // problem.kv_heads
 
     def group(entries: slice, first: int, count: int) -> Group:

@@ -10,7 +10,7 @@ from ..capture import Capture
 from ..core.accuracy import exact_attention, relative_error
 from .contenders import Contender
 from .settings import Row
-from .timing import RUN_MS, describe, surviving
+from .timing import RUN_MS, error_text, surviving
 
 # Rounds, and milliseconds a run. In short runs all contenders share the GPU's clock, as attention
 # does with the rest of a model. In long ones each gets the clock that its own power draw allows.
@@ -42,7 +42,7 @@ def compare(
             errors[name] = sampled_error(call(), inputs, sample)
             calls[name] = call
         except Exception as error:  # goes into this contender's cell, and the others go on
-            failures[name] = describe(error)
+            failures[name] = error_text(error)
     times, late_failures = surviving(calls, case.q.device, *runs)
     failures |= late_failures
     baseline = times.get(next(iter(entries)))

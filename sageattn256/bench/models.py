@@ -22,7 +22,7 @@ from ..utils.timing import synchronize
 from .families import FAMILIES, Family, Inputs
 from .routing import DEFAULT, EFFICIENT, held_to
 from .settings import Row, Settings
-from .timing import describe
+from .timing import error_text
 
 
 class Step(NamedTuple):
@@ -82,7 +82,7 @@ def measure(settings: Settings, steps: Iterable[Step] | None = None) -> Iterator
         try:
             row = _measure(step, settings.device)
         except Exception as error:
-            row = {"error": describe(error)}
+            row = {"error": error_text(error)}
         gc.collect()
         torch.cuda.empty_cache()
         yield {"model": step.name, **row}

@@ -20,7 +20,7 @@ ATTENTION = ("hopper_attention", "mma_attention", "merge_splits")
 PARTS = ("pre_pass_us", "both_us", "attention_us")
 
 
-class Kernel(NamedTuple):
+class TracedKernel(NamedTuple):
     start_us: float
     end_us: float
     name: str
@@ -32,13 +32,13 @@ def measure(settings: Settings) -> Iterator[Row]:
         yield {"case": case.layer, **divide(_trace(attend, settings.device))}
 
 
-def divide(kernels: Iterable[Kernel], calls: int = CALLS) -> Row:
+def divide(kernels: Iterable[TracedKernel], calls: int = CALLS) -> Row:
     """Median microseconds in each part, from the kernels of `calls` back-to-back calls.
 
     The parts are the pre-pass alone, the time in which it and attention both run, and attention
     alone. They add up to the call, as the kernels' own durations would not.
     """
-    launches: list[tuple[list[Kernel], list[Kernel]]] = []
+    launches: list[tuple[list[TracedKernel], list[TracedKernel]]] = []
     for kernel in sorted(kernels):
         if any(name in kernel.name for name in PRE_PASS):
             if not launches or launches[-1][1]:
@@ -77,11 +77,11 @@ def report(rows: list[Row]) -> str:
     return table
 
 
-def _end(kernels: list[Kernel]) -> float:
+def _end(kernels: list[TracedKernel]) -> float:
     return max(kernel.end_us for kernel in kernels)
 
 
-def _trace(attend: Attend, device: torch.device) -> list[Kernel]:
+def _trace(attend: Attend, device: torch.device) -> list[TracedKernel]:
     attend()
     torch.cuda.synchronize(device)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:
@@ -89,7 +89,7 @@ def _trace(attend: Attend, device: torch.device) -> list[Kernel]:
             attend()
         torch.cuda.synchronize(device)
     return [
-        Kernel(event.time_range.start, event.time_range.end, event.name)
+        TracedKernel(event.time_range.start, event.time_range.end, event.name)
         for event in profiler.events()
         if event.device_type == torch.autograd.DeviceType.CUDA
     ]

@@ -20,13 +20,13 @@ def surviving(
             try:
                 calls[name]()
             except Exception as error:
-                failures[name] = describe(error)
+                failures[name] = error_text(error)
 
     times = interleaved({name: partial(attempt, name) for name in calls}, device, rounds, run_ms)
     return {name: ms for name, ms in times.items() if name not in failures}, failures
 
 
-def describe(error: Exception) -> str:
+def error_text(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 

@@ -18,7 +18,7 @@ from .reports import failure, number
 from .settings import Row, Settings
 from .shapes import AURAFLOW, WIDE, Shape
 from .speed import FLASH
-from .timing import describe, surviving
+from .timing import error_text, surviving
 
 SHAPES = [
     AURAFLOW,
@@ -60,7 +60,7 @@ def compare_backward(case: Capture, contenders: Mapping[str, Contender]) -> Row:
             found = (x[:1, : y.shape[1]] for x, y in zip(call(), expected, strict=True))
             errors[name], calls[name] = list(map(relative_error, found, expected)), call
         except Exception as error:  # goes into this contender's cell, and the others go on
-            failures[name] = describe(error)
+            failures[name] = error_text(error)
     times, late_failures = surviving(calls, case.q.device, _ROUNDS)
     failures |= late_failures
     baseline = times.get(next(iter(contenders)))

@@ -18,7 +18,7 @@ from ..bench.results import Results
 from ..bench.settings import Settings
 from ..bench.shapes import Shape
 from ..bench.suites import EVERY_FLAG, SUITES
-from ..bench.timing import describe
+from ..bench.timing import error_text
 from .options import (
     CommandError,
     add_device_argument,
@@ -177,6 +177,6 @@ def _run_suite(name: str, settings: Settings, results: Results, path: Path | Non
                 results.save(path)
     except Exception as error:  # the remaining suites still run
         traceback.print_exc(file=sys.stderr)
-        results.failures[name] = describe(error)
+        results.failures[name] = error_text(error)
     if path:
         results.save(path)

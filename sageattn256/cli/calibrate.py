@@ -79,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"Built-in configurations are in force at head_dim {', '.join(map(str, widths))}.")
         return 0
 
-    if obstacle := cache.obstacle():
-        raise CommandError(f"nothing could be kept, since {obstacle}; {cache.CURE}")
-    versions = f"sageattn256 {__version__}, torch {torch.__version__}, {nvrtc.describe()}"
+    if reason := cache.why_unwritable():
+        raise CommandError(f"nothing could be kept, since {reason}; {cache.HINT}")
+    versions = f"sageattn256 {__version__}, torch {torch.__version__}, {nvrtc.identity()}"
     print(f"{fingerprint.gpu(device)}, {versions}", flush=True)
     failed = False
     for width in widths:

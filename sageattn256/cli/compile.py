@@ -72,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     if not chosen:
         raise CommandError(f"no variant has {args.match!r} in its name")
-    print(f"{nvrtc.describe()}, cache {cache.directory()}", flush=True)
+    print(f"{nvrtc.identity()}, cache {cache.directory()}", flush=True)
 
     start, failed, skipped = time.perf_counter(), [], []
     outcomes = tqdm(build_all(chosen, args.jobs), total=len(chosen), leave=False, disable=None)

@@ -55,9 +55,9 @@ def load_pipeline(model: str, args: argparse.Namespace) -> Any:
     try:
         return pipe.to(args.device)
     except torch.OutOfMemoryError as error:
-        cure = "--dtype bfloat16" if args.dtype == "float32" else "offloading it, from Python"
+        hint = "--dtype bfloat16" if args.dtype == "float32" else "offloading it, from Python"
         raise CommandError(
-            f"{model!r} does not fit {args.device} in {args.dtype}: try {cure}"
+            f"{model!r} does not fit {args.device} in {args.dtype}: try {hint}"
         ) from error
 
 

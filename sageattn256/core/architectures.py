@@ -12,7 +12,7 @@ KIB = 1024
 class Architecture:
     target: str  # what NVRTC compiles for
     backends: tuple[str, ...]  # our CUDA kernels, best first
-    shared_memory: int  # bytes a block
+    shared_memory: int  # bytes per block
 
 
 TURING = Architecture("sm_75", ("mma",), 64 * KIB)

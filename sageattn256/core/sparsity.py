@@ -11,8 +11,8 @@ from torch import Tensor
 
 POOL = 32  # keys that one pooled key stands for
 QUERY_STRIDE = 4  # a pooled query is the mean of every fourth; all of them choose no better
-DIRECTIONS = 16  # that keys are projected on; 8 give a seventh more error
-DIRECTION_SAMPLES = 256  # tokens a KV head that the directions are found from
+DIRECTIONS = 16  # principal directions that keys are projected on; 8 give a seventh more error
+DIRECTION_SAMPLES = 256  # tokens per KV head that the directions are found from
 DIRECTION_ROUNDS = 2  # of subspace iteration
 FEATURE_RMS = 32.0  # of the leading direction, in INT8
 HALVING_ROUNDS = 6  # of 2-means

@@ -76,7 +76,7 @@ class Signature(NamedTuple):
         return Arguments(**fields, **dict(zip(_OPTIONS, self.options, strict=True)))
 
     def devices(self) -> dict[str, torch.device]:
-        """Those of the tensors that the call has, by name."""
+        """The device of each tensor that the call has, by name."""
         return {name: x[3] for name, x in zip(_TENSORS, self.tensors, strict=True) if x}
 
 

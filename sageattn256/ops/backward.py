@@ -43,7 +43,7 @@ def attention_with_lse(call: Arguments) -> tuple[Tensor, Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    """Keeps what torch's attention keeps. Refuses now what the backward pass would have to."""
+    """Save the inputs, output and LSE. Refuse now what the backward pass could not do."""
     call = Arguments(*inputs)
     if call.mask is not None and call.mask.requires_grad:
         raise _refusal("attn_mask requires a gradient")

@@ -1,4 +1,7 @@
-"""The disk cache of compiled kernels. Whatever goes wrong with it only costs a compile."""
+"""The disk cache: compiled kernels, and what was measured about them on this machine.
+
+A missing or damaged entry is made again. A timing may then come out otherwise, and change a route.
+"""
 
 import hashlib
 import logging
@@ -9,10 +12,11 @@ from pathlib import Path
 
 from ..utils.files import InUseError, replacing
 
-CURE = "set SAGEATTN256_CACHE in the environment to a folder that you can write"
+HINT = "set SAGEATTN256_CACHE in the environment to a folder that you can write"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-# Cannot be created. A shared temporary folder would let other users plant kernels for us to run.
+# The cache where there is no home: a path that cannot be created. A shared temporary folder would
+# let other users plant kernels for us to run.
 _NOWHERE = Path(os.devnull, "no-home-directory")
 
 
@@ -24,7 +28,7 @@ def directory() -> Path:
         return _NOWHERE
 
 
-def obstacle() -> str | None:
+def why_unwritable() -> str | None:
     """Why nothing can be stored, if so."""
     folder = directory()
     try:
@@ -33,8 +37,8 @@ def obstacle() -> str | None:
         probe = folder / f".{uuid.uuid4().hex}"
         probe.write_bytes(b"")
         probe.unlink()
-    except OSError as problem:
-        return f"{folder} cannot be written ({problem.strerror})"
+    except OSError as error:
+        return f"{folder} cannot be written ({error.strerror})"
     return None
 
 
@@ -59,8 +63,8 @@ def write(key: str, content: bytes) -> None:
             draft.write_bytes(_digest(key, content) + content)
     except InUseError:  # no fault of the folder's, and what is stored stays whole
         return
-    except OSError as problem:
-        _warn_once(folder, problem.strerror)
+    except OSError as error:
+        _warn_once(folder, error.strerror)
 
 
 def _digest(key: str, content: bytes) -> bytes:
@@ -73,5 +77,5 @@ def _warn_once(folder: Path, cause: str | None) -> None:
         "cannot write kernels to %s (%s), so each process compiles them again; %s",
         folder,
         cause,
-        CURE,
+        HINT,
     )

@@ -33,21 +33,21 @@ def load() -> ctypes.CDLL:
             for builtins in path.parent.glob(_BUILTINS) if path.is_absolute() else ():
                 ctypes.CDLL(str(builtins))
             return library
-        except OSError as problem:
-            causes.append(str(problem))
+        except OSError as error:
+            causes.append(str(error))
     package = "nvidia-cuda-nvrtc-cu12" if _majors() == ["12"] else "nvidia-cuda-nvrtc"
     install = f"run: {hints.pip('install', package)}"
-    raise SetupError(f"NVRTC does not load ({causes[0]}); {cure(install)}")
+    raise SetupError(f"NVRTC does not load ({causes[0]}); {hint(install)}")
 
 
-def cure(usual: str) -> str:
-    """Installing mends nothing while the user's own choice of library is in force."""
+def hint(usual: str) -> str:
+    """The usual advice, unless the user has chosen a library: installing then mends nothing."""
     chosen = os.environ.get(_CHOICE)
     return f"unset {_CHOICE}, or name another file than {chosen!r}" if chosen else usual
 
 
 def _majors() -> list[str]:
-    """The driver may run nothing newer than torch's CUDA. A torch without CUDA only compiles."""
+    """NVRTC's major versions to try: torch's, which the driver runs, or any for a CPU build."""
     return [torch.version.cuda.partition(".")[0]] if torch.version.cuda else ["13", "12"]
 
 

@@ -15,7 +15,7 @@ from . import cache as disk
 from . import libnvrtc
 
 OLDEST = (12, 6)
-# The first releases with what OLDEST lacks.
+# The first NVRTC releases with an instruction or a target that OLDEST lacks.
 FP16_SUMS_OF_FP8 = (12, 8)  # on mma.sync; wgmma has always had them
 _FIRST_WITH_TARGET = {"sm_120": (12, 8)}
 
@@ -48,8 +48,8 @@ def version() -> tuple[int, int]:
     return found
 
 
-def describe() -> str:
-    """All that decides the machine code, besides the sources and a variant's macros."""
+def identity() -> str:
+    """NVRTC's version and the user's options. With sources and macros, they decide the SASS."""
     return " ".join(["NVRTC {}.{}".format(*version()), *_users_options()])
 
 
@@ -65,8 +65,8 @@ def require(needed: tuple[int, int], subject: str) -> None:
 
 def _too_old(found: tuple[int, int], needed: tuple[int, int], subject: str) -> str:
     have, need = ("{}.{}".format(*release) for release in (found, needed))
-    cure = libnvrtc.cure(hints.install_torch(f"a torch built for CUDA {need} or later"))
-    return f"{subject} needs NVRTC {need}, and this is {have}; {cure}"
+    hint = libnvrtc.hint(hints.install_torch(f"a torch built for CUDA {need} or later"))
+    return f"{subject} needs NVRTC {need}, and this is {have}; {hint}"
 
 
 @cache
@@ -75,6 +75,8 @@ def sources() -> dict[str, bytes]:
     package = Path(__file__).parents[1]
     root = package / "csrc" if (package / "csrc").is_dir() else package.parent / "csrc"
     files = sorted([*root.rglob("*.cu"), *root.rglob("*.cuh")])
+    if not files:
+        raise FileNotFoundError(f"sageattn256's CUDA sources are missing from {root}")
     return {path.relative_to(root).as_posix(): path.read_bytes() for path in files}
 
 

@@ -11,5 +11,5 @@ from . import hints
 OLDEST = "2.8.0.dev0"  # so that pre-releases pass, as in NVIDIA's containers
 
 if torch.__version__ < OLDEST:  # torch's version string compares as a version
-    cure = hints.install_torch("a later one")
-    raise ImportError(f"sageattn256 needs torch 2.8 or later, got {torch.__version__}; {cure}")
+    hint = hints.install_torch("a later one")
+    raise ImportError(f"sageattn256 needs torch 2.8 or later, got {torch.__version__}; {hint}")

@@ -21,7 +21,7 @@ CUDA_KERNELS = {
     "sm120": ["mma"],
     "sm121": ["mma"],
 }
-NO_NVRTC = "NVRTC does not load; run the cure"
+NO_NVRTC = "NVRTC does not load; run the hint"
 
 every_gpu = pytest.mark.parametrize("gpu", CUDA_KERNELS)
 with_and_without_nvrtc = pytest.mark.parametrize("nvrtc", [True, False], ids="nvrtc={}".format)
@@ -55,7 +55,7 @@ def machine(monkeypatch):
 @every_gpu
 @with_and_without_nvrtc
 @with_and_without_triton
-def test_a_gpu_gets_its_best_kernel_or_the_cure(machine, gpu, nvrtc, triton):
+def test_a_gpu_gets_its_best_kernel_or_the_hint(machine, gpu, nvrtc, triton):
     machine(gpu, nvrtc, triton)
     kernels = CUDA_KERNELS[gpu] * nvrtc + ["triton"] * triton
     assert backends.available(GPU) == [*kernels, "reference"]
@@ -114,7 +114,7 @@ def test_a_cpu_gets_the_reference_with_nothing_installed(machine):
     assert backends.select(CPU) == ("reference", Precision())
 
 
-def test_falling_back_to_triton_is_logged_once_with_the_cure(machine, caplog):
+def test_falling_back_to_triton_is_logged_once_with_the_hint(machine, caplog):
     machine("sm90", nvrtc=False)
     backends.select(GPU)
     backends.select(GPU, pv_dtype="fp16")

@@ -5,7 +5,7 @@ from sageattn256.bench import masks
 from sageattn256.bench.compare import operations, sampled_error
 from sageattn256.bench.overhead import extra_bytes
 from sageattn256.bench.shapes import Shape
-from sageattn256.bench.split import Kernel, divide, report
+from sageattn256.bench.split import TracedKernel, divide, report
 from sageattn256.capture import Capture
 from sageattn256.core.accuracy import exact_attention
 from sageattn256.utils import timing
@@ -69,7 +69,7 @@ def test_overlapping_kernels_are_divided_without_counting_time_twice():
         (85, 100, "merge_splits"),
         (40, 41, "Memset"),
     ]
-    kernels = [Kernel(a + t, b + t, name) for t in (200, 0, 100) for a, b, name in one_call]
+    kernels = [TracedKernel(a + t, b + t, name) for t in (200, 0, 100) for a, b, name in one_call]
     assert divide(kernels, calls=3) == {"pre_pass_us": 20, "both_us": 10, "attention_us": 70}
     assert "20.0%" in report([{"case": "", **divide(kernels, calls=3)}])
     assert "saw no kernels" in report([{"case": "", **divide([])}])
@@ -82,7 +82,7 @@ def test_the_split_adds_up_a_calls_groups_of_heads():
         (60, 70, "quantize_kv"),  # the last group has fewer heads
         (68, 100, "hopper_attention"),
     ]
-    kernels = [Kernel(a + t, b + t, name) for t in (0, 100, 200) for a, b, name in one_call]
+    kernels = [TracedKernel(a + t, b + t, name) for t in (0, 100, 200) for a, b, name in one_call]
     assert divide(kernels, calls=3) == {"pre_pass_us": 23, "both_us": 7, "attention_us": 70}
 
 

@@ -129,7 +129,7 @@ def test_a_cpu_has_nothing_to_calibrate(command):
 def test_the_doctor_shows_what_is_in_force(card, monkeypatch):
     verdicts = [selfcheck.Verdict("one", None), selfcheck.Verdict("two", "it is wrong")]
     monkeypatch.setattr(selfcheck, "stored", lambda _: verdicts)
-    assert "calibrate" in {f.subject: f for f in in_force.findings(CPU)}["calibration"].cure
+    assert "calibrate" in {f.subject: f for f in in_force.findings(CPU)}["calibration"].hint
     calibration.store(CPU, {64: THIRD})
     found = {finding.subject: finding for finding in in_force.findings(CPU)}
     assert f"{THIRD} at head_dim 64" in found["configurations"].text

@@ -37,7 +37,7 @@ def test_a_wrong_backend_is_caught(command, monkeypatch, fault, message):
     assert status == 1 and "FAIL reference" in out and message in out
 
 
-def test_each_fault_of_the_installation_comes_with_its_cure(command, monkeypatch):
+def test_each_fault_of_the_installation_comes_with_its_hint(command, monkeypatch):
     def no_nvrtc():
         raise SetupError("pip install the compiler")
 
@@ -50,8 +50,8 @@ def test_each_fault_of_the_installation_comes_with_its_cure(command, monkeypatch
     monkeypatch.setattr("sageattn256.cli.doctor.selftest.BACKENDS", ())
     status, out, _ = command(DOCTOR)
     assert status == 1 and "Problems found: 2" in out
-    for cure in ("set SAGEATTN256_CACHE", "pip install the compiler", "CUDA build of torch"):
-        assert cure in out
+    for hint in ("set SAGEATTN256_CACHE", "pip install the compiler", "CUDA build of torch"):
+        assert hint in out
 
 
 @pytest.mark.gpu

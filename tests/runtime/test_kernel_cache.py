@@ -93,7 +93,7 @@ def test_options_from_the_environment_are_used_and_kept_apart(monkeypatch):
     usual = build()
     monkeypatch.setenv("SAGEATTN256_NVRTC_OPTIONS", "-lineinfo -w")
     assert len(build().cubin) > len(usual.cubin)
-    assert nvrtc.describe().endswith(" -lineinfo -w")  # so its kernels get their own self-check
+    assert nvrtc.identity().endswith(" -lineinfo -w")  # so its kernels get their own self-check
     monkeypatch.delenv("SAGEATTN256_NVRTC_OPTIONS")
     assert build() == usual
 

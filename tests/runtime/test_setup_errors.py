@@ -1,4 +1,4 @@
-"""A missing or old part of CUDA gives a message with the cure."""
+"""A missing or old part of CUDA gives a message with the hint."""
 
 import subprocess
 import sys

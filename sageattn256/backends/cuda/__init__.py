@@ -24,7 +24,7 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
 
 
 def variant_in_force(name: str, problem: Problem, precision: Precision) -> Variant:
-    """A name such as "mma:sm_89" compiles that card's configuration for the GPU that is here."""
+    """The variant that runs a call here. "mma:sm_89" gives that card's configuration instead."""
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(problem.device)]
     backend, _, card = name.partition(":")
     if gpu == TURING and card not in ("", gpu.target):
@@ -39,6 +39,6 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
 def checked_plan(problem: Problem, variant: Variant) -> Launch:
     plan_of = partial(plan, variant=variant)
     launch = plan_of(problem)  # first, so that a compiler's error is not taken for a wrong result
-    subject = selfcheck.Subject(str(variant), nvrtc.describe(), variant.precision, plan_of)
+    subject = selfcheck.Subject(str(variant), nvrtc.identity(), variant.precision, plan_of)
     selfcheck.require(subject, problem)
     return launch

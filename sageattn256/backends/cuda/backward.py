@@ -36,7 +36,7 @@ def prepare(
     plan_of = cache(lambda part: plan(part, gradient_problem, variant))
     plans = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
     prepare_sample = partial(plan, variant=variant)
-    subject = selfcheck.Subject(str(variant), nvrtc.describe(), Precision(), prepare_sample, True)
+    subject = selfcheck.Subject(str(variant), nvrtc.identity(), Precision(), prepare_sample, True)
     selfcheck.require(subject, problem)
     if len(plans) == 1:
         return plans[0][1]

@@ -9,7 +9,7 @@ import torch
 from ...core.architectures import BY_TARGET, KIB, Architecture
 from ...core.recipe import Precision
 from ...runtime import nvrtc
-from .configuration import Configuration, Kernel, choose
+from .configuration import Configuration, KernelSpec, choose
 from .structs import Params, fields
 from .variants import Variant
 
@@ -25,7 +25,7 @@ class BackwardParams(ctypes.Structure):
 class BackwardVariant(Variant):
     """One cubin: the pre-pass and the three passes. Tiles are square; a stage is one operand."""
 
-    row_tiles: int = 1  # a block
+    row_tiles: int = 1  # tiles of rows that a block keeps
     shared_keys: int = 32  # the forward pass's `group_keys`, so that K is rounded as it was there
 
     def __str__(self) -> str:
@@ -37,7 +37,7 @@ class BackwardVariant(Variant):
 
     @property
     def passes(self) -> dict[str, int]:
-        """Their kernels in the order of launch, each with its blocks for `row_tiles` of rows."""
+        """The passes' kernels in launch order, each with its blocks for `row_tiles` of rows."""
         if self.warp_specialized:
             return {"dq_pass": 1, "dkv_pass": 2}
         return {"dq_pass": 1, "dv_pass": 1, "dk_pass": 1}
@@ -104,7 +104,7 @@ def backward_of(
     return next(filter(fits, preferred), variant("mma", 32, 2, row_tiles=2))
 
 
-# Each is slow to compile, so these stand for all: every width, and every kind of mask once.
+# Backward variants are slow to compile, so a few stand for all: every width, and every mask once.
 _KINDS: tuple[tuple[int, dict[str, Any]], ...] = (
     (256, {}),
     (128, {}),
@@ -116,11 +116,11 @@ _KINDS: tuple[tuple[int, dict[str, Any]], ...] = (
 
 
 def backward_variants(target: str) -> list[BackwardVariant]:
-    """Those of an architecture's best backend. Any other compiles when it is first needed."""
+    """The variants of an architecture's best backend. Any other compiles on first use."""
     card = BY_TARGET[target]
     backend, found = card.backends[0], []
     for head_dim, inputs in _KINDS:
-        config = choose(card, Kernel(backend, head_dim, Precision()))
+        config = choose(card, KernelSpec(backend, head_dim, Precision()))
         forward = Variant(card.target, backend, head_dim, Precision(), config, **inputs)
         found.append(backward_of(forward, card))
     return found

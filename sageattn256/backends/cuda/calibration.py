@@ -20,14 +20,14 @@ Calibration = dict[int, Configuration]  # by padded head_dim
 
 
 def applies_to(backend: str, problem: Problem, precision: Precision) -> bool:
-    """Masks and other precisions need other registers, so what was timed says little of them."""
+    """Whether a call is like the timed ones. Masks and other precisions need other registers."""
     dense = problem.mask is None and problem.block_mask is None and problem.density is None
     return features_of(backend).calibrated and precision == Precision() and dense
 
 
 @cache
 def stored(device: torch.device) -> Calibration:
-    """Read once a process, so that a running program's results never change."""
+    """A GPU's calibration. It is read once, so that a running program's results never change."""
     content = disk.read(_key(device)) if _is_gpu(device) else None
     return {width: Configuration(**fields) for width, fields in json.loads(content or "[]")}
 
@@ -38,7 +38,7 @@ def store(device: torch.device, calibration: Calibration) -> None:
     disk.write(_key(device), json.dumps(entries).encode())
     stored.cache_clear()
     if stored(device) != calibration:
-        raise OSError(f"cannot store a calibration in {disk.directory()}; {disk.CURE}")
+        raise OSError(f"cannot store a calibration in {disk.directory()}; {disk.HINT}")
 
 
 def _is_gpu(device: torch.device) -> bool:

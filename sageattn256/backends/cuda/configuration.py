@@ -30,8 +30,8 @@ class Configuration:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """What a configuration is chosen for."""
+class KernelSpec:
+    """The attention kernel that a configuration is chosen for."""
 
     backend: str
     head_dim: int  # padded
@@ -41,11 +41,11 @@ class Kernel:
     block_size: tuple[int, int] = (0, 0)  # of a block mask
 
 
-def choose(card: Architecture, kernel: Kernel) -> Configuration:
+def choose(card: Architecture, kernel: KernelSpec) -> Configuration:
     return _within_blocks(_for_dense_call(card, kernel), kernel)
 
 
-def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
+def _within_blocks(chosen: Configuration, kernel: KernelSpec) -> Configuration:
     """Tiles that divide a block mask's blocks, so that each is skipped or computed as a whole."""
     rows, keys = kernel.block_size
     if keys % chosen.cta_k:
@@ -62,16 +62,16 @@ def _within_blocks(chosen: Configuration, kernel: Kernel) -> Configuration:
     return replace(chosen, cta_q=64, stages=3)
 
 
-def _for_dense_call(card: Architecture, kernel: Kernel) -> Configuration:
+def _for_dense_call(card: Architecture, kernel: KernelSpec) -> Configuration:
     if features_of(kernel.backend).warp_specialized:
         return _hopper(kernel)
     chosen = _turing(kernel) if card == TURING else _mma(card, kernel)
-    # These convert a float to an integer on the unit that also takes the exponentials.
+    # These cards convert a float to an integer on the unit that also takes the exponentials.
     slow_conversion = card.target in ("sm_75", "sm_80")
     return replace(chosen, magic_rounding=slow_conversion and kernel.precision.pv == "int8")
 
 
-def _hopper(kernel: Kernel) -> Configuration:
+def _hopper(kernel: KernelSpec) -> Configuration:
     # 16-bit V doubles P's registers and V's shared memory.
     cta_k = 64 if kernel.precision.pv == "fp16" else 128
     if kernel.head_dim == 256:
@@ -79,7 +79,7 @@ def _hopper(kernel: Kernel) -> Configuration:
     return Configuration(192, cta_k, 16, 4)
 
 
-def _mma(card: Architecture, kernel: Kernel) -> Configuration:
+def _mma(card: Architecture, kernel: KernelSpec) -> Configuration:
     # A mask needs registers, and so do 16-bit P and V.
     has_spare_registers = kernel.precision.pv == "int8" and not kernel.masked
     if kernel.head_dim == 64:
@@ -95,18 +95,18 @@ def _mma(card: Architecture, kernel: Kernel) -> Configuration:
     q_in_registers = has_spare_registers or kernel.precision.pv == "fp16"
     if card.target == "sm_90a":  # two such blocks fit an SM
         return Configuration(64, 64, 16, 2, q_in_registers)
-    return Configuration(128, 64, 16, 2, q_in_registers, ping_pong=True)  # one fills it
+    return Configuration(128, 64, 16, 2, q_in_registers, ping_pong=True)  # one fills an SM
 
 
-def _turing(kernel: Kernel) -> Configuration:
-    """Its copies are synchronous, so a second block an SM must hide them, or ping-pong."""
+def _turing(kernel: KernelSpec) -> Configuration:
+    """Turing's copies are synchronous, so a second block an SM must hide them, or ping-pong."""
     if kernel.head_dim == 256:
         return Configuration(128, 32, 16, 2, q_in_registers=True, ping_pong=True, turing=True)
     cta_k = 64 if kernel.head_dim == 64 else 32
     return Configuration(128, cta_k, 32, 2, q_in_registers=True, turing=True)
 
 
-# What `calibrate` tries. They trade warps an SM against loads of K and V a product.
+# The configurations that `calibrate` tries. They trade warps per SM against K and V loads per MMA.
 _CANDIDATES = {
     64: (
         Configuration(128, 32, 32, 2, q_in_registers=True),
@@ -135,8 +135,8 @@ _CANDIDATES = {
 
 
 def candidates(card: Architecture, head_dim: int) -> list[Configuration]:
-    """For the default precision on mma.sync, the card's own first. Some may not fit it."""
-    own = choose(card, Kernel("mma", head_dim, Precision()))
+    """Configurations of the default mma.sync kernel, the card's own first. Some may not fit it."""
+    own = choose(card, KernelSpec("mma", head_dim, Precision()))
     others = (
         replace(other, magic_rounding=own.magic_rounding, turing=own.turing)
         for other in _CANDIDATES[head_dim]

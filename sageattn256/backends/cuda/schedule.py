@@ -8,8 +8,8 @@ from typing import NamedTuple
 _START_OF_WORK_TILE = 2.0
 _MERGE_KERNEL = 3.0
 _MERGE_OF_SPLIT = 0.04
-# By head_dim, its time to quantize them while all others do, and while most others attend. The
-# second errs high, since an overrun can cost a whole wave. At 64, working apart gains too little.
+# By head_dim, an SM's time to quantize 128 keys: while all SMs quantize, and while most attend. The
+# second errs high, since an overrun can cost a whole wave. At 64, the overlap gains too little.
 _QUANTIZING_TOGETHER = {64: 1.8, 128: 3.4, 256: 5.6}
 _QUANTIZING_APART = {128: 2.5, 256: 3.7}
 
@@ -38,8 +38,8 @@ class Work:
 
 class Schedule(NamedTuple):
     cost: float
-    split_blocks: int  # the last ones, which are cut by their keys
-    splits: int  # for each of those
+    split_blocks: int  # the last blocks of queries, which are cut into KV splits
+    splits: int  # of each such block
     early_heads: int  # quantized before attention starts; see csrc/fused/overlap.cuh
     prepass_sms: int  # SMs that quantize the other KV heads
 
@@ -59,7 +59,7 @@ def schedule(work: Work, may_overlap: bool) -> Schedule:
     late_heads = work.kv_heads - heads_for(work.sms - most_prepass_sms)
     away = late_heads * work.tiles * apart / work.block_cost
     waves = math.ceil(away / most_prepass_sms)
-    # Attention must have other work until they are back.
+    # Attention must have other work until those SMs are back.
     if waves <= 0 or work.blocks < (waves + 1 + work.uneven) * work.sms:
         return plain
     prepass_sms = math.ceil(away / waves)

@@ -87,7 +87,7 @@ class SelectionVariant:
 
     @property
     def kernels(self) -> dict[str, int]:
-        """Those to load from the cubin, each with the most dynamic shared memory that it takes."""
+        """The kernels to load from the cubin, each with its largest dynamic shared memory."""
         partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
         return dict.fromkeys(("find_directions", *_THREADS), 0) | partitioning
 
@@ -115,7 +115,7 @@ class SelectionVariant:
 
 
 def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
-    """Those that serve these attention kernels at the default precision."""
+    """The selection variants that serve these attention kernels at the default precision."""
     usual = (variant for variant in attention if variant.precision == recipe.Precision())
     return list(dict.fromkeys(map(SelectionVariant.serving, usual)))
 
@@ -124,42 +124,42 @@ def _partition_bytes(threads: int) -> int:
     return 4 * BINS * (1 + threads // 32)
 
 
-def _padded_pools(wanted: Sparsity) -> int:
-    return 32 * math.ceil(wanted.pools / 32)
+def _padded_pools(spec: Sparsity) -> int:
+    return 32 * math.ceil(spec.pools / 32)
 
 
-def _heap_size(wanted: Sparsity) -> int:
-    return 2 << len(wanted.part_samples())
+def _heap_size(spec: Sparsity) -> int:
+    return 2 << len(spec.part_samples())
 
 
-def _scratch(problem: Problem, wanted: Sparsity) -> dict[str, int]:
+def _scratch(problem: Problem, spec: Sparsity) -> dict[str, int]:
     """A KV head's bytes in each array that only these kernels use."""
     head_dim, members = recipe.padded_head_dim(problem.head_dim), problem.heads // problem.kv_heads
     return {
         "samples": 2 * _sample_bytes(head_dim),
         "directions": _directions_bytes(head_dim),
-        "features": DIRECTIONS * wanted.tokens,
-        "logits": 4 * wanted.tokens,
-        "staging": 4 * wanted.tokens,
-        "parts": 8 * _heap_size(wanted),
-        "pooled_centred": 2 * head_dim * _padded_pools(wanted),
-        "pooled_q": 2 * head_dim * wanted.pools * members,
-        "pool_weights": 8 * _padded_pools(wanted),
+        "features": DIRECTIONS * spec.tokens,
+        "logits": 4 * spec.tokens,
+        "staging": 4 * spec.tokens,
+        "parts": 8 * _heap_size(spec),
+        "pooled_centred": 2 * head_dim * _padded_pools(spec),
+        "pooled_q": 2 * head_dim * spec.pools * members,
+        "pool_weights": 8 * _padded_pools(spec),
         "histograms": 4 * BINS * members,
     }
 
 
-def selection_bytes(problem: Problem, wanted: Sparsity) -> int:
-    """What one KV head needs: its selection, and scratch that is free again when that is made."""
+def selection_bytes(problem: Problem, spec: Sparsity) -> int:
+    """The memory for one KV head's selection, and for the scratch arrays that produce it."""
     pool = problem.head_dim * (problem.k.dtype.itemsize + problem.v.dtype.itemsize) + 4
-    tiles = problem.heads // problem.kv_heads * wanted.query_blocks * wanted.key_tiles
-    return 4 * wanted.tokens + pool * wanted.pools + tiles + sum(_scratch(problem, wanted).values())
+    tiles = problem.heads // problem.kv_heads * spec.query_blocks * spec.key_tiles
+    return 4 * spec.tokens + pool * spec.pools + tiles + sum(_scratch(problem, spec).values())
 
 
-def _params_of(problem: Problem, wanted: Sparsity) -> tuple[SelectionParams, Workspace]:
+def _params_of(problem: Problem, spec: Sparsity) -> tuple[SelectionParams, Workspace]:
     """The kernels' params but for their pointers, and the workspace with their scratch arrays."""
     workspace = Workspace()
-    for name, size in _scratch(problem, wanted).items():
+    for name, size in _scratch(problem, spec).items():
         workspace.pointers[name] = workspace.reserve(problem.batch * problem.kv_heads * size)
     p = SelectionParams(
         q_strides=problem.q.strides,
@@ -169,16 +169,16 @@ def _params_of(problem: Problem, wanted: Sparsity) -> tuple[SelectionParams, Wor
         all_kv_heads=problem.batch * problem.kv_heads,
         kv_heads=problem.kv_heads,
         heads_per_kv_head=problem.heads // problem.kv_heads,
-        tokens=wanted.tokens,
+        tokens=spec.tokens,
         head_dim=problem.head_dim,
-        first_dense_token=wanted.dense_tokens.start,
-        dense_tokens=len(wanted.dense_tokens),
-        pools=wanted.pools,
-        padded_pools=_padded_pools(wanted),
-        query_blocks=wanted.query_blocks,
-        key_tiles=wanted.key_tiles,
-        heap_size=_heap_size(wanted),
-        density=wanted.density,
+        first_dense_token=spec.dense_tokens.start,
+        dense_tokens=len(spec.dense_tokens),
+        pools=spec.pools,
+        padded_pools=_padded_pools(spec),
+        query_blocks=spec.query_blocks,
+        key_tiles=spec.key_tiles,
+        heap_size=_heap_size(spec),
+        density=spec.density,
         scale_log2=problem.scale / math.log(2),
     )
     return p, workspace
@@ -191,7 +191,7 @@ def _mask_strides(problem: Problem) -> tuple[int, ...]:
     return batch, head * (problem.heads // problem.kv_heads), *rest
 
 
-def _launches(problem: Problem, wanted: Sparsity) -> list[KernelLaunch]:
+def _launches(problem: Problem, spec: Sparsity) -> list[KernelLaunch]:
     """Each kernel in turn, with the blocks that it needs for one KV head."""
     members = problem.heads // problem.kv_heads
 
@@ -201,19 +201,19 @@ def _launches(problem: Problem, wanted: Sparsity) -> list[KernelLaunch]:
     def partitioning(kernel: str, blocks: int, threads: int) -> KernelLaunch:
         return KernelLaunch(kernel, blocks, threads, _partition_bytes(threads))
 
-    arranging = 1 if problem.mask else math.ceil(wanted.tokens / (8 * _MOST_THREADS))
-    tiles = wanted.query_blocks * wanted.key_tiles
+    arranging = 1 if problem.mask else math.ceil(spec.tokens / (8 * _MOST_THREADS))
+    tiles = spec.query_blocks * spec.key_tiles
     return [
         partitioning("arrange", arranging, _MOST_THREADS),
         launch("sample", 2),
         KernelLaunch("find_directions", 1, DIRECTION_SAMPLES),
-        launch("project", wanted.tokens / _THREADS["project"]),
+        launch("project", spec.tokens / _THREADS["project"]),
         *(
             partitioning("halve", 1 << level, samples // 2)
-            for level, samples in enumerate(wanted.part_samples())
+            for level, samples in enumerate(spec.part_samples())
         ),
-        launch("pool", _padded_pools(wanted) / (_THREADS["pool"] // 32)),
-        launch("estimate", wanted.query_blocks / _ESTIMATE_ROWS, members),
+        launch("pool", _padded_pools(spec) / (_THREADS["pool"] // 32)),
+        launch("estimate", spec.query_blocks / _ESTIMATE_ROWS, members),
         launch("choose", tiles / (_CHOOSE_TILES * _THREADS["choose"]), members),
     ]
 
@@ -224,16 +224,12 @@ class Selector:
     The problem is self-attention, with a bool mask of keys or none.
     """
 
-    def __init__(self, problem: Problem, wanted: Sparsity, variant: Variant) -> None:
-        if wanted.tokens > MOST_TOKENS:
-            raise UnsupportedError(
-                f"density takes at most {MOST_TOKENS} tokens, got {wanted.tokens}"
-            )
-        self._problem, self._wanted = problem, wanted
-        p, workspace = _params_of(problem, wanted)
-        launches = [
-            x._replace(blocks=x.blocks * p.all_kv_heads) for x in _launches(problem, wanted)
-        ]
+    def __init__(self, problem: Problem, spec: Sparsity, variant: Variant) -> None:
+        if spec.tokens > MOST_TOKENS:
+            raise UnsupportedError(f"density takes at most {MOST_TOKENS} tokens, got {spec.tokens}")
+        self._problem, self._wanted = problem, spec
+        p, workspace = _params_of(problem, spec)
+        launches = [x._replace(blocks=x.blocks * p.all_kv_heads) for x in _launches(problem, spec)]
         cubin, pointers = (
             SelectionVariant.serving(variant),
             ("q", "k", "v", "mask", *Selection._fields),
@@ -247,16 +243,16 @@ class Selector:
         return selection
 
     def _allocate(self) -> Selection:
-        problem, wanted = self._problem, self._wanted
+        problem, spec = self._problem, self._wanted
 
         def empty(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty((problem.batch, *shape), dtype=dtype, device=problem.device)
 
-        pools = problem.kv_heads, wanted.pools
+        pools = problem.kv_heads, spec.pools
         return Selection(
-            empty(torch.int32, problem.kv_heads, wanted.tokens),
+            empty(torch.int32, problem.kv_heads, spec.tokens),
             empty(problem.k.dtype, *pools, problem.head_dim),
             empty(problem.v.dtype, *pools, problem.head_dim),
             empty(torch.float32, *pools),
-            empty(torch.uint8, problem.heads, wanted.query_blocks, wanted.key_tiles),
+            empty(torch.uint8, problem.heads, spec.query_blocks, spec.key_tiles),
         )

@@ -15,10 +15,10 @@ from ...core.recipe import Precision
 from ...core.sparsity import POOL
 from ...runtime import nvrtc
 from ..features import features_of
-from .configuration import Configuration, Kernel, choose
+from .configuration import Configuration, KernelSpec, choose
 from .structs import Params
 
-MERGE_ROWS = 8  # a block
+MERGE_ROWS = 8  # queries that a block of merge_splits takes
 
 _RECIPE_CONSTANTS = (
     "SAMPLES",
@@ -133,19 +133,19 @@ class Variant:
 
     @property
     def kernels(self) -> dict[str, int]:
-        """Those to load from the cubin, each with its dynamic shared memory."""
+        """The kernels to load from the cubin, each with its dynamic shared memory."""
         own = {"quantize_kv": 0, f"{self.backend}_attention": self.shared_bytes, "merge_splits": 0}
         return self._common_kernels | own
 
     @property
     def _common_kernels(self) -> dict[str, int]:
-        """Those that the backward pass runs too."""
+        """The kernels that the backward pass runs too."""
         masked = self.mask_dtype or self.sparsity
         return {"statistics": 0} | ({"classify_mask": 0} if masked else {})
 
     @property
     def has_lean_prepass(self) -> bool:
-        """Whether this is Hopper's, and reads K and V in order, in vectors of 16-bit numbers."""
+        """Whether the pre-pass is Hopper's, and reads K and V in order, as 16-bit vectors."""
         in_vectors = self.aligned and torch.float32 not in self.dtypes[1:]
         return self.warp_specialized and in_vectors and self.sparsity != "density"
 
@@ -220,7 +220,7 @@ def variant_for(
     """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
     head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask_kind
     masked = bool(mask or problem.block_mask or problem.density)
-    kernel = Kernel(backend, head_dim, precision, problem.causal, masked, problem.block_size)
+    kernel = KernelSpec(backend, head_dim, precision, problem.causal, masked, problem.block_size)
     inputs = (problem.q, problem.k, problem.v)
     return Variant(
         gpu.target,
@@ -270,7 +270,7 @@ def variants(target: str) -> list[Variant]:
     ):
         masked = "mask_dtype" in inputs or "sparsity" in inputs
         blocks = (128, 128) if inputs.get("sparsity") == "blocks" else (0, 0)
-        kernel = Kernel(backend, head_dim, precision, causal, masked, blocks)
+        kernel = KernelSpec(backend, head_dim, precision, causal, masked, blocks)
         config = choose(gpu, kernel)
         found.append(Variant(gpu.target, backend, head_dim, precision, config, **inputs))
     return list(dict.fromkeys(found))

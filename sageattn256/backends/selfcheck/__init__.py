@@ -21,12 +21,13 @@ SWITCH = "SAGEATTN256_SELF_CHECK"
 # The error that rounding to each format explains on Gaussian data, with a margin.
 _QK_ERROR = {"int8": 0.015, "fp8": 0.05}
 _PV_ERROR = {"int8": 0.015, "fp8": 0.045, "fp16": 0.01}
-# A false alarm would take the kernels from a user, and a broken one is far beyond both.
+# Factors on that error, for a whole output and for one row. They are generous: a false alarm would
+# take the kernels from a user, and a broken kernel is far beyond both.
 _SLACK, _ROW_SLACK = 1.5, 5
 
 
 class Subject(NamedTuple):
-    """What is checked. With our sources, the name and the compiler determine the machine code."""
+    """A kernel to check. With our sources, its name and compiler determine the machine code."""
 
     name: str
     compiler: str
@@ -48,7 +49,7 @@ def enabled() -> bool:
 
 
 def expected_error(precision: Precision) -> float:
-    """The two products' errors are independent, so their squares add."""
+    """The relative error that a precision explains. The two products' errors add in squares."""
     return math.hypot(_QK_ERROR[precision.qk], _PV_ERROR[precision.pv])
 
 
@@ -115,7 +116,8 @@ def _machine(device: torch.device) -> str:
 
 
 def _prefix(device: torch.device) -> str:
-    return f"check-{fingerprint.digest(_machine(device), fingerprint.sources())}-"
+    this_check = fingerprint.code("backends/selfcheck")
+    return f"check-{fingerprint.digest(_machine(device), fingerprint.sources(), this_check)}-"
 
 
 def _read(key: str) -> Verdict | None:

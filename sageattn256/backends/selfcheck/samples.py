@@ -25,6 +25,8 @@ _FAVOURING_QUERY = -3
 
 @dataclass(frozen=True)
 class Kind:
+    """What the calls have in common that run the same compiled kernels."""
+
     head_dim: int  # padded
     dtypes: tuple[torch.dtype, ...]  # of Q, K and V
     aligned: bool  # as Problem.aligned
@@ -49,9 +51,11 @@ class Kind:
         return self.head_dim - (8 if self.aligned else 3)
 
     def samples(self) -> list["Sample"]:
-        """One that ends inside a tile every way, and one whose keys are split among blocks."""
+        """A sample with ragged queries, keys and channels, and one that needs KV splits."""
         narrow = self.narrow_head_dim
-        if self.density:  # it is exact where every tile is chosen, and where attention is flat
+        if (
+            self.density
+        ):  # sparse attention is exact where every tile is chosen, and where attention is flat
             flat = Sample(self, 429, 429, self.head_dim, density=0.4, q_size=1e-3)
             return [Sample(self, 429, 429, narrow, density=0.999), flat]
         split = Sample(replace(self, causal=False), 5, 1101, self.head_dim)
@@ -61,7 +65,7 @@ class Kind:
 class Sample:
     """Seeded inputs and their float64 result. A GPU only copies them, and runs our kernels."""
 
-    tolerance = 1  # times the limits
+    tolerance = 1  # a factor on the self-check's limits
     extremes = True  # outliers, a favoured key and a fully masked row
 
     def __init__(
@@ -121,11 +125,11 @@ class Sample:
         )
 
     def problems(self, device: torch.device) -> tuple[Problem, ...]:
-        """What a launch is prepared from."""
+        """The arguments of `Subject.prepare`."""
         return (self.problem(device),)
 
     def on(self, device: torch.device) -> tuple[Tensors, ...]:
-        """What it is called with."""
+        """The arguments of the prepared launch, on this device."""
         return (copies(self.tensors, device),)
 
     def row_errors(self, launch: Callable[..., None], *tensors: Tensors) -> Tensor:
@@ -159,7 +163,7 @@ class Sample:
         return torch.randn(shape, generator=self._random, dtype=torch.float32, device=CPU)
 
     def _laid_out(self, x: Tensor, dtype: torch.dtype, step: int) -> Tensor:
-        """With NaN in the gaps, so that a stray load shows."""
+        """`x` in the kind's layout, with NaN in the gaps, so that a stray load shows."""
         offset = 0 if self.kind.aligned else 1
         rows = x.new_full((*x.shape[:3], offset + step * self.head_dim), math.nan, dtype=dtype)
         return rows[..., offset::step].copy_(x)
@@ -203,6 +207,6 @@ def copies(tensors: Tensors, device: torch.device) -> Tensors:
 
 
 def copied(x: Tensor, device: torch.device) -> Tensor:
-    """With its strides and offset."""
+    """A copy of `x` with the same strides and storage offset."""
     storage = x.new_empty(0).set_(x.untyped_storage()).to(device, copy=True)
     return storage.as_strided(x.shape, x.stride(), x.storage_offset())

@@ -1,4 +1,4 @@
-"""The reference's steps, under the same names, in Triton. `plan.py` launches them in order."""
+"""The reference backend's steps as Triton kernels. `plan.py` launches them in order."""
 
 from dataclasses import replace
 from functools import partial

@@ -33,10 +33,10 @@ def _show(title: str, findings: Iterable[Finding]) -> int:
     """Print each finding as it comes, so that a crash leaves a useful report. Counts problems."""
     print(title, flush=True)
     problems = 0
-    for subject, text, cure, is_problem in findings:
+    for subject, text, hint, is_problem in findings:
         problems += is_problem
         print(f"  {'FAIL' if is_problem else 'ok  '} {subject}: {text}", flush=True)
-        if cure:
-            print(f"       {cure}", flush=True)
+        if hint:
+            print(f"       {hint}", flush=True)
     print()
     return problems

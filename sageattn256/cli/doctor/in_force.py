@@ -49,9 +49,9 @@ def _calibration(backend: str, device: torch.device) -> Finding:
     if stored := calibration.stored(device):
         widths = ", ".join(map(str, stored))
         return Finding("calibration", f"stored for the mma backend at head_dim {widths}")
-    cure = f"To look for faster ones, run: {hints.command('calibrate')}"
+    hint = f"To look for faster ones, run: {hints.command('calibrate')}"
     text = "none, so the configurations are the built-in ones"
-    return Finding("calibration", text, cure if features_of(backend).calibrated else "")
+    return Finding("calibration", text, hint if features_of(backend).calibrated else "")
 
 
 def _self_checks(device: torch.device) -> Iterator[Finding]:

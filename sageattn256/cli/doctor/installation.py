@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from ... import __version__
-from ...bench.timing import describe
+from ...bench.timing import error_text
 from ...core import architectures
 from ...errors import SetupError
 from ...runtime import cache, driver, nvrtc
@@ -20,7 +20,7 @@ from ...utils import hints
 class Finding(NamedTuple):
     subject: str
     text: str
-    cure: str = ""
+    hint: str = ""
     is_problem: bool = False
 
 
@@ -50,10 +50,10 @@ def _gpu(device: torch.device) -> Finding:
         f" {gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB"
     )
     if torch.version.hip or (gpu.major, gpu.minor) < architectures.OLDEST:
-        cure = (
+        hint = (
             "The kernels need an NVIDIA GPU from Turing on. Here every routed call goes to torch."
         )
-        return Finding("GPU", text, cure, True)
+        return Finding("GPU", text, hint, True)
     return Finding("GPU", text)
 
 
@@ -63,13 +63,13 @@ def _no_gpu() -> Finding:
     if not shutil.which("nvidia-smi"):
         return Finding("GPU", "none. The reference backend has the kernels' error, not their speed")
     if torch.version.cuda:
-        cure = (
+        hint = (
             f"Run nvidia-smi: it must list a GPU, and a CUDA version of {torch.version.cuda} or"
             " later. If not, update the driver. Also check CUDA_VISIBLE_DEVICES."
         )
     else:
-        cure = f"To mend it, {hints.install_torch('a CUDA build of torch')}"
-    return Finding("GPU", "an NVIDIA driver is installed, but torch sees no GPU", cure, True)
+        hint = f"To mend it, {hints.install_torch('a CUDA build of torch')}"
+    return Finding("GPU", "an NVIDIA driver is installed, but torch sees no GPU", hint, True)
 
 
 def _cuda_version(subject: str, version: Callable[[], tuple[int, int]], needed: bool) -> Finding:
@@ -87,14 +87,14 @@ def _triton() -> Finding:
         if isinstance(error, ModuleNotFoundError) and error.name == "triton":
             text = "not installed. Only the triton backend and decode_attention need it"
             return Finding("Triton", text, f"Run: {hints.install_triton()}")
-        cure = f"Run: {hints.install_triton('--force-reinstall')}"
-        return Finding("Triton", describe(error), cure, True)
+        hint = f"Run: {hints.install_triton('--force-reinstall')}"
+        return Finding("Triton", error_text(error), hint, True)
 
 
 def _cache() -> Finding:
-    if obstacle := cache.obstacle():
-        text = f"{obstacle}, so every process compiles again"
-        return Finding("kernel cache", text, f"To mend it, {cache.CURE}.", True)
+    if reason := cache.why_unwritable():
+        text = f"{reason}, so every process compiles again"
+        return Finding("kernel cache", text, f"To mend it, {cache.HINT}.", True)
     folder = cache.directory()
     sizes = [path.stat().st_size for path in folder.glob("[!.]*")]  # drafts come and go
     return Finding("kernel cache", f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB")

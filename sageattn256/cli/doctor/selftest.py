@@ -11,7 +11,7 @@ from ...backends.selfcheck import expected_error
 from ...bench.contenders import ours, torch_default
 from ...bench.masks import key_padding, two_segments
 from ...bench.shapes import Shape
-from ...bench.timing import describe, interleaved
+from ...bench.timing import error_text, interleaved
 from ...capture import Capture
 from ...core.accuracy import exact_attention, relative_error
 from ...core.recipe import BACKENDS, Precision
@@ -48,20 +48,20 @@ def _cases(device: torch.device) -> Iterator[Capture]:
 
 def _test(backend: str, precision: Precision, device: torch.device) -> Finding:
     subject = f"{backend} {precision}"
-    cure = "This is a bug: please report it with this output. Until then, pass another backend=."
+    hint = "This is a bug: please report it with this output. Until then, pass another backend=."
     limit = expected_error(precision)
     contender = ours(backend=backend, **precision.options())
     try:
         errors = {case.layer: _error(contender(case)(), case) for case in _cases(device)}
         wrong = [f"{error:.2%} at {name}" for name, error in errors.items() if not error <= limit]
         if wrong:
-            return Finding(subject, f"error over {limit:.1%}: {'; '.join(wrong)}", cure, True)
+            return Finding(subject, f"error over {limit:.1%}: {'; '.join(wrong)}", hint, True)
         fast = device.type == "cuda" and features_of(backend).built_for_speed
         case = (LARGE if fast else SMALL).inputs(device)
         ms = interleaved({"torch": torch_default(case), "ours": contender(case)}, device, rounds=3)
     except Exception as error:  # the other backends are still tested
         mendable = isinstance(error, SetupError | torch.OutOfMemoryError)
-        return Finding(subject, describe(error), "" if mendable else cure, True)
+        return Finding(subject, error_text(error), "" if mendable else hint, True)
     return Finding(
         subject,
         f"worst error {max(errors.values()):.2%} (limit {limit:.1%}),"

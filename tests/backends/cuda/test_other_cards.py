@@ -9,7 +9,7 @@ from support import ORDINARY, WIDTHS, Backend, coin, qkv
 
 from sageattn256 import UnsupportedError, sageattn
 from sageattn256.backends.cuda import variant_in_force
-from sageattn256.backends.cuda.configuration import Kernel, choose
+from sageattn256.backends.cuda.configuration import KernelSpec, choose
 from sageattn256.backends.cuda.variants import variant_for, variants
 from sageattn256.core import architectures
 from sageattn256.core.architectures import ARCHITECTURES, BY_TARGET, TURING
@@ -26,7 +26,7 @@ def cases():
     for capability, card in ARCHITECTURES.items():
         precisions = architectures.precisions(capability)
         for head_dim, causal, precision in product(WIDTHS, (False, True), precisions):
-            configuration = choose(card, Kernel("mma", head_dim, precision, causal))
+            configuration = choose(card, KernelSpec("mma", head_dim, precision, causal))
             name = f"{card.target}-d{head_dim}-{precision}{'-causal' * causal}"
             case = pytest.param(card, head_dim, precision, causal, id=name)
             found.setdefault((head_dim, causal, configuration, precision.pv == "fp16"), case)
@@ -105,5 +105,5 @@ def test_an_unknown_card_is_refused():
 )
 def test_the_docs_give_each_cards_configurations(backend, card):
     page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text(encoding="utf-8")
-    cells = (f"`{choose(card, Kernel(backend, head_dim, Precision()))}`" for head_dim in WIDTHS)
+    cells = (f"`{choose(card, KernelSpec(backend, head_dim, Precision()))}`" for head_dim in WIDTHS)
     assert f"| {' | '.join(cells)} |" in page
