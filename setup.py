@@ -15,6 +15,9 @@ setup(
         "sageattn256.csrc",
     ],
     package_dir={"sageattn256.csrc": "csrc"},
-    package_data={"sageattn256.csrc": ["**/*.cu", "**/*.cuh", "**/*.h"]},
+    package_data={
+        "sageattn256": ["py.typed"],
+        "sageattn256.csrc": ["**/*.cu", "**/*.cuh", "**/*.h"],
+    },
     include_package_data=False,
 )

@@ -11,10 +11,7 @@ from matplotlib.figure import Figure
 
 
 def read_losses(log: Path) -> dict[int, float]:
-    content = log.read_bytes()
-    utf16 = content.startswith(b"\xff\xfe")  # as PowerShell redirects output
-    text = content.decode("utf-16" if utf16 else "utf-8", errors="replace")
-    lines = re.findall(r"step +(\d+): held-out loss (\S+)", text)
+    lines = re.findall(r"step +(\d+): held-out loss (\S+)", log.read_text("utf-8"))
     return {int(step): float(loss) for step, loss in lines}
 
 
@@ -27,7 +24,12 @@ def main(arguments: list[str] | None = None) -> None:
     figure = Figure((7, 3.5), layout="constrained")
     axes = figure.subplots()
     for index, log in enumerate(args.logs):
-        losses = read_losses(log)
+        try:
+            losses = read_losses(log)
+        except UnicodeDecodeError:
+            parser.error(
+                f"{log} is not UTF-8; in PowerShell, write it with | Out-File -Encoding utf8"
+            )
         if not losses:
             parser.error(f"{log} holds no output of train_lora.py")
         label = f"{log.stem}: {losses[max(losses)]:.5f} at the end".replace("$", r"\$")

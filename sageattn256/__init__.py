@@ -15,7 +15,7 @@ from .ops.sageattention import (
 )
 from .router import scaled_dot_product_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SelfCheckError",

@@ -14,7 +14,7 @@ from .utils.files import replacing
 from .utils.torch_private import uncompiled, uncompiled_path
 
 FORMAT = "sageattn256-profile"
-VERSION = 2  # added densities. A profile without any is still written as version 1.
+VERSION = 2  # version 1 is the same without densities
 EXACT = "exact"
 MAX_MIB = 4  # a thousand layers take a quarter of one
 
@@ -96,7 +96,7 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {
             "format": FORMAT,
-            "version": VERSION if self.densities else 1,
+            "version": VERSION,
             "note": self.note,
             "layers": {
                 name: spell(precision, self.densities.get(name))

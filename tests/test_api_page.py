@@ -1,3 +1,4 @@
+import ast
 import inspect
 import re
 from pathlib import Path
@@ -6,7 +7,8 @@ import pytest
 
 import sageattn256
 
-PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/api.md").read_text(encoding="utf-8")
 
 
 def test_the_page_lists_what_the_package_exports():
@@ -14,6 +16,19 @@ def test_the_page_lists_what_the_package_exports():
     first_cells = " ".join(line.split("|")[1] for line in table.splitlines() if line[:1] == "|")
     exported = {re.sub(r"(?<=_pv_).*", "*", name) for name in sageattn256.__all__}
     assert set(re.findall(r"`(.+?)`", first_cells)) == exported
+
+
+def test_the_nodes_the_alias_and_the_examples_import_only_public_names():
+    public = re.findall(r"`([\w.]+)`", PAGE.partition("## What is public")[2].partition("\n## ")[0])
+    imported = {
+        f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+        for path in (ROOT / "examples").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    ours = {name.partition(".")[2] for name in imported if name.startswith("sageattn256.")}
+    assert "sageattn" in ours and ours <= {*public, *sageattn256.__all__}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from sageattn256 import __version__
 from sageattn256.backends.cuda.variants import variants
 
 ROOT = Path(__file__).parents[1]
@@ -45,9 +46,16 @@ def test_one_pure_wheel_carries_every_source_and_nothing_else(wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert wheel.name.endswith("-py3-none-any.whl")
-    assert {name for name in names if ".dist-info/" not in name} == modules | kernels
+    assert wheel.name == f"sageattn256-{__version__}-py3-none-any.whl"
+    assert {name for name in names if ".dist-info/" not in name} == modules | kernels | {
+        "sageattn256/py.typed"
+    }
     assert any(name.endswith("/LICENSE") for name in names)
+
+
+def test_the_command_and_the_changelog_give_the_version():
+    assert python("-m", "sageattn256", "--version", cwd=ROOT) == f"sageattn256 {__version__}\n"
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
 
 
 def stand_in(name, version, *requirements):
@@ -93,7 +101,7 @@ def test_no_extra_makes_pip_change_torch_or_what_it_pins(wheel, tmp_path, torch)
                 archive.writestr(name, text)
 
     pip = ["-m", "pip", "--isolated", "--python", home, "install", "--quiet", "--dry-run"]
-    sources = ["--no-index", "--find-links", index, f"{wheel}[cu12,cu13,triton]"]
+    sources = ["--no-index", "--find-links", index, f"{wheel}[cu13,triton]"]
     report = json.loads(python(*pip, "--report", "-", *sources, cwd=tmp_path, PYTHONPATH=""))
     changed = {each["metadata"]["name"] for each in report["install"]}
     assert "sageattn256" in changed and not changed & {"torch", *installed}

@@ -60,9 +60,9 @@ def test_the_note_and_the_denoisers_may_be_absent_or_null(path):
     assert Profile.load(path) == Profile(PROFILE.layers)
 
 
-def test_saving_writes_the_same_document(path):
+def test_saving_writes_the_same_document_as_version_2(path):
     PROFILE.save(path)
-    assert json.loads(path.read_text()) == json.loads(TEXT)
+    assert json.loads(path.read_text()) == json.loads(TEXT) | {"version": 2}
 
 
 def test_every_precision_survives_in_order(path):
@@ -71,7 +71,7 @@ def test_every_precision_survives_in_order(path):
     assert list(Profile.load(path).layers.items()) == list(layers.items())
 
 
-def test_a_density_makes_it_version_2(path):
+def test_a_density_is_saved_beside_its_precision(path):
     sparse = dataclasses.replace(PROFILE, densities={A: 0.25})
     sparse.save(path)
     document = json.loads(path.read_text())

@@ -4,6 +4,7 @@ import importlib.util
 import itertools
 import logging
 import re
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import folder_paths
 
 from sageattn256.integrations.comfyui import tune_comfyui
 from sageattn256.tuning import DEFAULT_MAX_ERROR, TunedProfile
-from sageattn256.utils import hints
 
 from .host import CATEGORY, FOLDER, Panel
 
@@ -117,7 +117,9 @@ def _stem(name: str) -> str:
 def _check_can_save(folder: Path) -> None:
     """Before the sampling, which may take many minutes."""
     if importlib.util.find_spec("matplotlib") is None:
-        raise ImportError(f"the picture needs matplotlib: {hints.pip('install', 'matplotlib')}")
+        raise ImportError(
+            f'the picture needs matplotlib: "{sys.executable}" -m pip install matplotlib'
+        )
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (probe := folder / f".{uuid.uuid4().hex}").touch()

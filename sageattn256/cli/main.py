@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from .. import __version__
 from ..errors import SelfCheckError, SetupError
 from ..utils import hints
 from .options import CommandError
@@ -46,6 +47,7 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
         prog="python -m sageattn256",
         description="Quantized attention for diffusion models, up to head_dim 256.",
     )
+    parser.add_argument("--version", action="version", version=f"sageattn256 {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

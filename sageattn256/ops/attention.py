@@ -1,7 +1,7 @@
 """The functions that always compute quantized attention."""
 
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -14,6 +14,69 @@ from .keywords import resolve
 from .sparse import BLOCK_SIZE, check_sparse
 
 
+@overload
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = ...,
+    is_causal: bool = ...,
+    sm_scale: float | None = ...,
+    return_lse: Literal[False] = ...,
+    *,
+    attn_mask: Tensor | None = ...,
+    block_mask: Tensor | None = ...,
+    block_size: tuple[int, int] | int = ...,
+    density: float | None = ...,
+    dense_tokens: slice | None = ...,
+    pv_accum_dtype: str | None = ...,
+    pv_dtype: str | None = ...,
+    qk_dtype: str | None = ...,
+    backend: str | None = ...,
+    **keywords: Any,
+) -> Tensor: ...
+@overload
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = ...,
+    is_causal: bool = ...,
+    sm_scale: float | None = ...,
+    *,
+    return_lse: Literal[True],
+    attn_mask: Tensor | None = ...,
+    block_mask: Tensor | None = ...,
+    block_size: tuple[int, int] | int = ...,
+    density: float | None = ...,
+    dense_tokens: slice | None = ...,
+    pv_accum_dtype: str | None = ...,
+    pv_dtype: str | None = ...,
+    qk_dtype: str | None = ...,
+    backend: str | None = ...,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = ...,
+    is_causal: bool = ...,
+    sm_scale: float | None = ...,
+    return_lse: bool = ...,
+    *,
+    attn_mask: Tensor | None = ...,
+    block_mask: Tensor | None = ...,
+    block_size: tuple[int, int] | int = ...,
+    density: float | None = ...,
+    dense_tokens: slice | None = ...,
+    pv_accum_dtype: str | None = ...,
+    pv_dtype: str | None = ...,
+    qk_dtype: str | None = ...,
+    backend: str | None = ...,
+    **keywords: Any,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def sageattn(
     q: Tensor,
     k: Tensor,
@@ -33,7 +96,7 @@ def sageattn(
     qk_dtype: str | None = None,
     backend: str | None = None,
     **keywords: Any,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Quantized attention, for any head_dim up to 256. It is differentiable in q, k and v.
 
     Args:

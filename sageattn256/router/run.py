@@ -29,7 +29,7 @@ def quantized(
     """`sageattn` on tensors as torch's attention takes them."""
     q, k, v, mask = sdpa.as_4d(*tensors)
     backend, qk, pv, accum = options
-    result = sageattn(
+    result: Any = sageattn(
         q,
         k,
         v,

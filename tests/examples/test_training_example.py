@@ -23,10 +23,17 @@ def model(tmp_path):
     return str(tmp_path)
 
 
+def test_a_log_in_another_encoding_is_named(tmp_path, capsys):
+    (log := tmp_path / "exact.txt").write_text("step    0: held-out loss 0.5", "utf-16")
+    with pytest.raises(SystemExit):
+        example("plot_losses")["main"]([str(log), "--output", str(tmp_path / "losses.png")])
+    assert "exact.txt is not UTF-8" in capsys.readouterr().err
+
+
 def test_a_lora_learns_in_8_bits_as_it_does_exactly(model, tmp_path, capsys):
     train, plot = example("train_lora")["main"], example("plot_losses")
     logs = {tmp_path / "exact.txt": ["--exact"], tmp_path / "8-bit.txt": []}
-    for (log, flags), encoding in zip(logs.items(), ("utf-16", "utf-8"), strict=True):
+    for (log, flags), encoding in zip(logs.items(), ("utf-8-sig", "utf-8"), strict=True):
         train(["--model", model, "--steps", "4", "--batch", "1", *flags])
         log.write_text(capsys.readouterr().out, encoding)
     assert "6 quantized, 0 exact" in log.read_text("utf-8")

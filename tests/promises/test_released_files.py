@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
-from two_layers import TwoLayers, tokens
+from two_layers import OneUnmasked, TwoLayers, tokens
 
 from sageattn256 import capture, patch_diffusers, sageattn
 from sageattn256.bench.results import Results
@@ -25,10 +26,19 @@ def test_a_profile_gives_each_layer_its_choice():
     assert (patch.stats.quantized, patch.stats.exact) == (1, {"the profile's choice": 1})
 
 
-def test_a_profile_loses_nothing_when_saved_again(tmp_path):
-    Profile.load(RELEASED / "profile.json").save(tmp_path / "profile.json")
-    old, new = (json.loads((f / "profile.json").read_bytes()) for f in (RELEASED, tmp_path))
-    assert {key: new[key] for key in old} == old
+def test_a_profile_of_version_2_gives_a_layer_its_density():
+    model, x = OneUnmasked(), tokens(1024)
+    with patch_diffusers(model, profile=RELEASED / "profile-2.json", always=True):
+        first, second = model(x)
+    assert torch.equal(first, sageattn(x, x.flip(2), x + 1, density=0.1))
+    assert torch.equal(second, sageattn(x, x.flip(2), x + 1, is_causal=True))
+
+
+@pytest.mark.parametrize("name", ["profile.json", "profile-2.json"])
+def test_a_profile_loses_nothing_when_saved_again(tmp_path, name):
+    Profile.load(RELEASED / name).save(tmp_path / name)
+    old, new = (json.loads((folder / name).read_bytes()) for folder in (RELEASED, tmp_path))
+    assert {key: new[key] for key in old} == old | {"version": 2}
 
 
 def test_a_capture_has_its_tensors_and_options():

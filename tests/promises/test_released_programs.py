@@ -1,37 +1,17 @@
-"""Programs written for release 0.1.0 keep working.
+"""Programs that follow the docs of release 0.1.0 keep working."""
 
-released/node.py and released/alias.py are its ComfyUI node and its alias, as users copied them.
-"""
-
-import importlib.util
 import json
 import pkgutil
-import sys
 from pathlib import Path
-from unittest import mock
 
 import interface
 import pytest
-import torch
-from comfyui_stand_in import Model, stand_in  # noqa: F401
 from two_layers import TwoLayers, tokens
 
 import sageattn256
 
 RELEASED = Path(__file__).with_name("released")
 INTERFACE = json.loads((RELEASED / "interface.json").read_bytes())
-EXAMPLE_NODE = Path(__file__).parents[2] / "examples/comfyui_node/__init__.py"
-SAVED_NODES = json.loads((RELEASED / "workflow.json").read_bytes())["nodes"]
-# A saved workflow holds a node's widgets by position.
-(SAVED_WIDGETS,) = (n["widgets_values"] for n in SAVED_NODES if n["type"] == "SageAttn256")
-
-
-def load(path):
-    spec = importlib.util.spec_from_file_location("copied", path)
-    module = importlib.util.module_from_spec(spec)
-    sys.modules["copied"] = module  # as ComfyUI does, so that a pack can import its own files
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.mark.parametrize("name", INTERFACE["functions"])
@@ -87,58 +67,3 @@ def test_what_tune_and_the_patch_return_has_its_documented_parts(tmp_path):
         model(x)
         assert (patch.stats.quantized, patch.stats.exact) == (2, {})
         assert "model.first" in str(patch.stats)
-
-
-@pytest.fixture
-def comfyui(tmp_path, monkeypatch):
-    """Stands in for the modules of ComfyUI that a node imports. Returns its server."""
-    folders, server = mock.MagicMock(models_dir=str(tmp_path)), mock.MagicMock()
-    folders.get_filename_list.return_value = ["profile.json"]
-    server.PromptServer.instance.prompt_queue.get_current_queue_volatile.return_value = [], []
-    monkeypatch.setitem(sys.modules, "folder_paths", folders)
-    monkeypatch.setitem(sys.modules, "server", server)
-    before = set(sys.modules)
-    yield server.PromptServer.instance
-    for name in set(sys.modules) - before:  # forget those that would keep a stand-in
-        if name.partition(".")[0] == "copied":
-            del sys.modules[name]
-
-
-def inputs(node):
-    """Name, whether required, type or choices, and options, in the order of the widgets."""
-    declared = node.INPUT_TYPES()
-    return [
-        (name, group == "required", spec[0], spec[1] if len(spec) > 1 else {})
-        for group in ("required", "optional")
-        for name, spec in declared[group].items()
-    ]
-
-
-def test_the_node_keeps_its_inputs_and_adds_only_optional_ones_after_them(comfyui):
-    was, now = (
-        load(path).NODE_CLASS_MAPPINGS["SageAttn256"]
-        for path in (RELEASED / "node.py", EXAMPLE_NODE)
-    )
-    old, new = inputs(was), inputs(now)
-    assert now.RETURN_TYPES[:1] == was.RETURN_TYPES
-    assert [name for name, *_ in new[: len(old)]] == [name for name, *_ in old]
-    assert not any(required for _, required, *_ in new[len(old) :])
-    for (name, required, kind, options), found in zip(old, new, strict=False):
-        assert found[1] <= required, name
-        if isinstance(kind, list):  # the first choice is the default
-            assert found[2][0] == kind[0] and set(kind) <= set(found[2]), name
-        else:
-            assert found[2] == kind, name
-        assert all(found[3][key] == options[key] for key in options.keys() - {"tooltip"}), name
-
-
-@pytest.mark.parametrize("path", [RELEASED / "node.py", EXAMPLE_NODE], ids=["copy", "today's"])
-def test_a_saved_workflow_samples_and_reports(comfyui, path):
-    node, x = load(path).NODE_CLASS_MAPPINGS["SageAttn256"], tokens()
-    names = [name for name, *_ in inputs(node)][1:]
-    widgets = dict(zip(names, SAVED_WIDGETS, strict=False)) | {"always": True}
-    model = getattr(node(), node.FUNCTION)(model=Model(), node_id="2", **widgets)[0]
-    out = model.forward(lambda attend: attend(x, x, x, 2, skip_reshape=True))
-    assert torch.equal(out, sageattn256.sageattn(x, x, x).transpose(1, 2).flatten(2))
-    sent = str(comfyui.mock_calls[-1])
-    assert "1 quantized" in sent and "'2'" in sent

@@ -1,4 +1,4 @@
-"""The model that the released profile and capture were tuned on."""
+"""The models that the released profiles and capture were tuned on."""
 
 import torch
 import torch.nn.functional as F
@@ -24,5 +24,13 @@ class TwoLayers(torch.nn.Module):
         return self.first(x), self.second(x)
 
 
-def tokens():
-    return torch.arange(768.0).mul(0.37).sin().view(1, 2, 12, 32)
+class OneUnmasked(TwoLayers):
+    """Its first layer can take a density."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = Attention()
+
+
+def tokens(count=12):
+    return torch.arange(64.0 * count).mul(0.37).sin().view(1, 2, count, 32)
