@@ -1,4 +1,4 @@
-"""The backward pass in plain torch. csrc/backward/ does the same steps under the same names.
+"""The backward pass in plain torch. csrc/backward/ has its kernels.
 
 With P = exp(logits - LSE), dP = dO V^T, delta = rowsum(dO * O) - dLSE and dS = P * (dP - delta):
 

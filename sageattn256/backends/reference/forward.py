@@ -1,4 +1,4 @@
-"""The algorithm in plain torch. The kernels do the same steps under the same names.
+"""The algorithm in plain torch. docs/architecture.md says which kernel does each step.
 
 Tensors are float32 (batch, KV heads, tokens, channels). Those on the query side have one more
 axis after the KV heads, for the query heads that share one.

@@ -52,7 +52,7 @@ def test_every_card_has_the_shared_memory(name, card, head_dim):
 
 @every_card
 def test_the_docs_give_each_cards_tiles(name, card):
-    page = (Path(__file__).parents[3] / "docs" / "training.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text(encoding="utf-8")
     variants = (variant_of(name, card, qkv(head_dim=width))[1] for width in WIDTHS)
     cells = (
         f"{x.row_tiles * x.config.cta_q} x {x.config.cta_k}, {x.config.stages}" for x in variants

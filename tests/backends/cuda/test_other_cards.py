@@ -104,6 +104,6 @@ def test_an_unknown_card_is_refused():
     ("backend", "card"), [(name, card) for card in BY_TARGET.values() for name in card.backends]
 )
 def test_the_docs_give_each_cards_configurations(backend, card):
-    page = (Path(__file__).parents[3] / "docs" / "gpus.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "CONTRIBUTING.md").read_text(encoding="utf-8")
     cells = (f"`{choose(card, KernelSpec(backend, head_dim, Precision()))}`" for head_dim in WIDTHS)
     assert f"| {' | '.join(cells)} |" in page
