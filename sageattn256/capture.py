@@ -14,7 +14,7 @@ VERSION = "1"
 
 @dataclass(frozen=True, eq=False)
 class Capture:
-    """`q`, `k` and `v` are [batch, heads, tokens, head_dim]; the rest is as in `sageattn`."""
+    """One call's inputs. Q, K and V are HND, and the rest is as in `sageattn`."""
 
     q: torch.Tensor
     k: torch.Tensor

@@ -12,7 +12,7 @@ from .contenders import Contender
 from .settings import Row
 from .timing import RUN_MS, error_text, surviving
 
-# Rounds, and milliseconds a run. In short runs all contenders share the GPU's clock, as attention
+# Rounds, and milliseconds per run. In short runs all contenders share the GPU's clock, as attention
 # does with the rest of a model. In long ones each gets the clock that its own power draw allows.
 SHORT_RUNS, LONG_RUNS = (15, RUN_MS), (3, 400.0)
 SAMPLE = (4, 128)  # the heads, and the query rows of each, that an error is taken over
@@ -41,7 +41,7 @@ def compare(
             call = contender(inputs)
             errors[name] = sampled_error(call(), inputs, sample)
             calls[name] = call
-        except Exception as error:  # goes into this contender's cell, and the others go on
+        except Exception as error:  # it is shown in this contender's cell
             failures[name] = error_text(error)
     times, late_failures = surviving(calls, case.q.device, *runs)
     failures |= late_failures

@@ -108,7 +108,7 @@ def _flash3(module: str, fp8: bool, case: Capture) -> Attend:
 
 
 def _to_fp8(x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """With one scale for each batch entry and key head, which is what FlashAttention-3 takes."""
+    """Quantize to FP8 as FlashAttention-3 takes it: one scale per batch entry and KV head."""
     grouped = x.float().unflatten(1, (groups, -1))
     scale = (grouped.abs().amax((2, 3, 4)) / FP8_MAX).clamp_min(torch.finfo(torch.float32).tiny)
     scaled = grouped / scale[..., None, None, None]
@@ -130,7 +130,7 @@ def _comfy_kitchen(case: Capture) -> Attend:
 
 
 def _require_plain(case: Capture) -> None:
-    """Refuse what a peer would compute as another problem, without a word."""
+    """Refuse a case that a peer would silently compute as another problem."""
     if case.attn_mask is not None:
         raise NotImplementedError("takes no mask")
     if case.is_causal and case.q.shape[2] != case.k.shape[2]:

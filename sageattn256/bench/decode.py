@@ -46,7 +46,7 @@ class Workload:
     q: torch.Tensor
     k_cache: torch.Tensor
     v_cache: torch.Tensor
-    page_tables: list[torch.Tensor]  # one a layer, on pages of its own
+    page_tables: list[torch.Tensor]  # one per layer, each with pages of its own
     kv_lengths: torch.Tensor
 
     def arguments(self, layer: int) -> tuple[torch.Tensor, ...]:
@@ -104,7 +104,7 @@ def fa3_layers(fa3: ModuleType, work: Workload) -> list[Call]:
 
 
 def contenders(work: Workload) -> dict[str, list[Call]]:
-    """For each column of the table, one call a layer."""
+    """For each column of the table, one call per layer."""
     plan = plan_decode(work.kv_lengths, KV_HEADS)
     layers = [work.arguments(layer) for layer in range(len(work.page_tables))]
     calls: dict[str, list[Call]] = {
@@ -139,7 +139,7 @@ def measure_case(name: str, device: torch.device) -> dict[str, Any]:
 
 
 def measure(device: torch.device) -> list[dict[str, Any]]:
-    """One row a case. The copy is timed beside each case, so that both see the same clocks."""
+    """One row per case. The copy is timed beside each case, so that both see the same clocks."""
     with torch.cuda.device(device):
         return [measure_case(name, device) for name in CASES]
 

@@ -129,7 +129,7 @@ FAMILIES = {
             "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
             "block_out_channels": (320, 640, 1280),
             "transformer_layers_per_block": (1, 2, 10),
-            "attention_head_dim": (5, 10, 20),  # this class means the number of heads by it
+            "attention_head_dim": (5, 10, 20),  # in this class, the numbers of heads
             "cross_attention_dim": 2048,
             "use_linear_projection": True,
             "addition_embed_type": "text_time",

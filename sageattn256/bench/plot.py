@@ -18,7 +18,7 @@ Colors = dict[str, tuple[float, ...]]
 
 
 def draw(results: Results, path: Path) -> None:
-    """Raises ValueError if the results hold nothing to draw."""
+    """Plot the results into a file. Raises ValueError if they hold nothing to draw."""
     suites = {name: rows for name, rows in results.suites.items() if rows and SUITES[name].plotted}
     if not suites:
         raise ValueError(f"there is nothing to plot in {', '.join(results.suites) or 'no suite'}")

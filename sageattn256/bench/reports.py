@@ -45,7 +45,7 @@ def brief(result: Row, ratio: bool = True) -> str:
 
 
 def failure(result: Row) -> str:
-    """Cut to fit a cell. The JSON keeps all of it."""
+    """An error's text, cut to fit a cell. The JSON keeps all of it."""
     return textwrap.shorten(f"failed: {result['failure']}", 100)
 
 

@@ -47,7 +47,7 @@ class Results:
 
     @classmethod
     def load(cls, path: Path) -> "Results":
-        """Raises ValueError if the file holds something else."""
+        """Read saved results. Raises ValueError if the file holds something else."""
         try:
             stored = json.loads(path.read_bytes())
             if not isinstance(stored, dict) or stored.get("format") != FORMAT:

@@ -13,7 +13,7 @@ class Shape:
     heads: int
     tokens: int
     head_dim: int
-    keys: int | None = None  # when they differ from the queries
+    keys: int | None = None  # None means as many as the queries
     causal: bool = False
     name: str = ""
 
@@ -73,7 +73,7 @@ GRID = [
     for heads in (16, 32)
     for tokens in (1024, 2048, 4096, 8192)
 ]
-# Where quantizing barely pays, or does not: small images and short cross-attention.
+# Shapes at which quantizing barely pays, or does not: small images and short cross-attention.
 SMALL = [
     Shape(2, 10, 4096, 64, name="SDXL"),
     Shape(2, 20, 1024, 64, name="SDXL"),

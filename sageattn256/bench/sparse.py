@@ -32,7 +32,7 @@ BLOCK_SIDES, BLOCK_SHARE = (128, 64), 0.25
 BY_BLOCKS, EXPANDED = f"{OURS} block_mask", f"{OURS} attn_mask"
 
 _RUNS = (5, 10.0)  # rounds, and milliseconds a run
-_SAMPLE = (32, 512)  # heads and rows that are judged; a few of each have much of the error
+_SAMPLE = (32, 512)  # the heads and rows that are judged: many, since a few hold much of the error
 _CAVEAT = "Random keys have no order to find: a density's error means something only with --replay."
 
 
@@ -71,7 +71,7 @@ def _with_random_blocks(case: Capture, side: int, backend: str | None) -> Row:
     sparse = ours(backend=backend, block_mask=blocks, block_size=side)
     name = f"{case.layer}, {BLOCK_SHARE:.0%} of the {side} x {side} blocks"
     masked = replace(case, attn_mask=expanded[None, None], layer=name)
-    # Both are judged by the expanded mask, which the first never sees.
+    # Both calls are judged by the expanded mask, which the one with `block_mask` never sees.
     contenders: dict[str, Contender] = {BY_BLOCKS: lambda _: sparse(case), EXPANDED: dense}
     return compare(masked, contenders, unmasked={OURS: dense}, runs=_RUNS)
 

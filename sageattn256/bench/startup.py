@@ -16,7 +16,7 @@ TINY = Shape(1, 2, 128, 256)
 
 
 def first_calls(device: torch.device, backend: str) -> list[float]:
-    """Seconds in two new processes, one after the other, which share a new cache."""
+    """The seconds of a first call in each of two new processes, which share a new cache."""
     command = [sys.executable, "-m", __name__, str(device), backend]
     seconds = []
     with tempfile.TemporaryDirectory() as cache:

@@ -17,7 +17,7 @@ EVERY_FLAG = ("shape", "replay", "backend", "model")
 class Suite:
     measure: Callable[[Settings], Iterable[Row]]
     report: Callable[[list[Row]], str]
-    flags: tuple[str, ...] = ("shape", "replay", "backend")  # those that it honours
+    flags: tuple[str, ...] = ("shape", "replay", "backend")  # the flags that the suite honours
     plotted: bool = True
 
 
@@ -32,7 +32,7 @@ def _imported_on_use(name: str) -> Suite:
     )
 
 
-# In the order that they run. The profiler slows the launches that follow it, so `split` is last.
+# The suites in running order. The profiler slows the launches that follow it, so `split` is last.
 SUITES = {
     "shapes": Suite(partial(speed.against_peers, MODELS), reports.by_case),
     "sustained": Suite(partial(speed.against_peers, MODELS, runs=LONG_RUNS), reports.by_case),

@@ -32,7 +32,7 @@ def error_text(error: Exception) -> str:
 
 def host_us(calls: Mapping[str, Call], device: torch.device, rounds: int = 9) -> dict[str, float]:
     """Median microseconds until each call returns, without waiting for the GPU."""
-    # Few enough that the driver's launch queue never fills and makes the host wait.
+    # So few repeats that the driver's launch queue never fills and makes the host wait.
     repeats = 50 if device.type == "cuda" else 2
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(1 + rounds):

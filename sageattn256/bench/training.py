@@ -59,7 +59,7 @@ def compare_backward(case: Capture, contenders: Mapping[str, Contender]) -> Row:
             call = _backward(contender, case, d_out)
             found = (x[:1, : y.shape[1]] for x, y in zip(call(), expected, strict=True))
             errors[name], calls[name] = list(map(relative_error, found, expected)), call
-        except Exception as error:  # goes into this contender's cell, and the others go on
+        except Exception as error:  # it is shown in this contender's cell
             failures[name] = error_text(error)
     times, late_failures = surviving(calls, case.q.device, _ROUNDS)
     failures |= late_failures
@@ -89,7 +89,7 @@ def _backward(contender: Contender, case: Capture, d_out: Tensor) -> Backward:
 
 @torch.enable_grad()
 def first_head_gradients(case: Capture, d_out: Tensor) -> list[Tensor]:
-    """In float64, for the first batch entry's first KV head and the query heads that share it."""
+    """The float64 gradients of the first batch entry's first KV head and of its query heads."""
     batch, heads, queries, _ = case.q.shape
     sharing = heads // case.k.shape[1]
     inputs = case.q[:1, :sharing], case.k[:1, :1], case.v[:1, :1]

@@ -143,7 +143,7 @@ def _measure(args: argparse.Namespace) -> Results:
 
 
 def _in_order(names: list[str]) -> list[str]:
-    """`shapes` brings `split`, its profile of the same calls."""
+    """The chosen suites in running order. `shapes` brings `split`, which profiles its calls."""
     return [name for name in SUITES if ("shapes" if name == "split" else name) in names]
 
 
@@ -167,7 +167,7 @@ def _chosen_suites(args: argparse.Namespace) -> list[str]:
 
 
 def _run_suite(name: str, settings: Settings, results: Results, path: Path | None) -> None:
-    """Saves after every row: a peer's C++ can end the process without raising anything."""
+    """Run a suite, and save after every row: a peer's C++ can end the process without raising."""
     rows = results.suites[name] = []
     try:
         measured = SUITES[name].measure(settings)

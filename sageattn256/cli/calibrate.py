@@ -38,7 +38,7 @@ SHAPES = {
     256: AURAFLOW,
 }
 MARGIN = 1.02  # a smaller gain may be noise, and is not worth a change of results
-_STATIC_SHARED_BYTES = 256  # at most, beside a kernel's dynamic ones
+_STATIC_SHARED_BYTES = 256  # a bound on a kernel's static shared memory
 
 
 @dataclass
@@ -104,7 +104,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def fastest(trials: list[Trial]) -> Trial | None:
-    """Of those that passed. The first is the built-in one, which others must beat clearly."""
+    """The fastest trial that passed. The first is the built-in one, and wins a near tie."""
 
     def cost(trial: Trial) -> float:
         return (trial.ms or 0) * (1 if trial is trials[0] else MARGIN)

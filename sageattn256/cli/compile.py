@@ -18,7 +18,7 @@ from ..core.architectures import ARCHITECTURES, TARGETS
 from ..runtime import cache, nvrtc
 from .options import CommandError, add_jobs_argument
 
-MOST_JOBS = 61  # that a process pool may have on Windows
+MOST_JOBS = 61  # the most workers that a process pool may have on Windows
 
 
 class Buildable(Protocol):
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
     for reason, count in Counter(skipped).items():
         print(f"Skipped {count}: {reason}")
     counts = f"{len(chosen) - len(failed) - len(skipped)} built and {len(failed)} failed"
-    # The failures come again, since the end of a long log is what gets read.
+    # The failures are printed again, since the end of a long log is what gets read.
     print(f"Kernel variants: {counts} in {seconds:.0f} s", *failed, sep="\n  ")
     return 1 if failed else 0
 

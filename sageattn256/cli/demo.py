@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def psnr(images: torch.Tensor, expected: torch.Tensor) -> float:
-    """In decibels, for values in 0..1."""
+    """The peak signal-to-noise ratio in decibels, for values in 0..1."""
     squared_error = float((images.double() - expected.double()).square().mean())
     return -10 * math.log10(squared_error) if squared_error else math.inf
 
@@ -87,7 +87,7 @@ def _sample(pipe: object, args: argparse.Namespace, label: str) -> torch.Tensor:
 
 
 def _save_side_by_side(columns: dict[str, torch.Tensor], path: Path) -> None:
-    """A captioned column for each run. Of a video or a large batch, evenly spaced images."""
+    """Save a captioned column for each run. A video or a large batch is sampled evenly."""
     count, height, width, _ = next(iter(columns.values())).shape
     shown = range(0, count, math.ceil(count / MOST_ROWS))
     zoom = math.ceil(SMALLEST_SIDE / min(height, width))

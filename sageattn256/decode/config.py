@@ -10,7 +10,7 @@ import torch
 class Config:
     """Tuning knobs. None of them changes a result by more than rounding."""
 
-    tile: int  # tokens a loop iteration, and the unit of work that is shared out: 16, 32 or 64
+    tile: int  # tokens per loop iteration, and the unit of work that is shared out: 16, 32 or 64
     buffers: int  # tiles a program keeps in shared memory at head_dim 256; twice as many at 128
     warps: int
     programs_per_sm: int
@@ -33,14 +33,14 @@ class Hardware:
     """What the launch needs to know about a device."""
 
     sm_count: int
-    shared_bytes: int  # the most one program may ask for
+    shared_bytes: int  # the most shared memory that one program may ask for
     has_dependent_launch: bool  # a kernel may start up while the one before it ends
 
 
 @functools.cache
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":
-        # Any figures would do. These cut a CPU's plans into a handful of shares.
+        # A CPU's stand-in. Any figures would do, and these cut a plan into a handful of shares.
         return Hardware(sm_count=4, shared_bytes=99 * 1024, has_dependent_launch=False)
     gpu = torch.cuda.get_device_properties(device)
     if gpu.major < 8:

@@ -35,13 +35,13 @@ def wait_and_release(DEPENDENT: tl.constexpr) -> None:
     """Programmatic dependent launch: comes before a kernel reads what the previous one writes."""
     if DEPENDENT:
         wait_for_previous_kernel()
-        # After the wait, so that the next kernel never overlaps any but this one.
+        # The release follows the wait, so that the next kernel overlaps none but this one.
         let_next_kernel_start()
 
 
 @triton.jit
 def tiles_of(length: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """An empty request takes one tile too, so that every request has a KV split."""
+    """A request's tiles. An empty one takes one too, so that every request has a KV split."""
     return (tl.maximum(length, 1) - 1) // TILE + 1
 
 
@@ -68,7 +68,7 @@ def plan_kernel(
     REQUEST_COST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a share. `reference.fill_plan` is the same in torch."""
+    """One program per share. `reference.fill_plan` is the same in torch."""
     share = tl.program_id(0)
     total = tl.zeros([], tl.int64)
     for block in range(0, batch, BLOCK):
@@ -107,7 +107,7 @@ def look_up_pages(
 ) -> tl.tuple:
     """The page of each run of a tile, as a tuple of scalars; -1 past the end of the table."""
     entries, stride, page_bits, end = table
-    # It does not wait for the request's length: `present_tokens` leaves unused entries out.
+    # The lookup ignores the request's length: `present_tokens` leaves unused entries out.
     pages: tl.tuple = ()
     for run in tl.static_range(TILE // RUN):
         token = tile * TILE + run * RUN
@@ -139,7 +139,7 @@ def load_tile(
     present: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Absent tokens read as zeros, whatever their slots hold."""
+    """Load a tile of K or V. Absent tokens read as zeros, whatever the cache holds there."""
     tokens = tl.arange(0, TILE)
     starts = tl.zeros([TILE], tl.int64)
     for run in tl.static_range(TILE // RUN):
@@ -183,7 +183,7 @@ def attend_kernel(
     TILE: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One program a (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
+    """One program per (share, KV head, block of query rows). `splits` is 0 when there is a plan."""
     # Heads vary fastest: programs that start together then read the same pages together.
     row_blocks = tl.cdiv(q_len * group, ROWS)
     kv_heads = heads // group
@@ -260,7 +260,7 @@ def attend_kernel(
         tile = tl.where(request_ends, 0, tile + 1)
         tiles = tl.load(request_map + 3 * request, mask=moves_on, other=tiles)
         length = tl.load(lengths + request, mask=moves_on, other=length)
-        # A step early, so that the loads of K and V never wait for their page numbers.
+        # Pages are looked up an iteration early, so that the loads of K and V never wait for them.
         pages = look_up_pages(table, request, tile, TILE)
 
 
@@ -278,12 +278,13 @@ def merge_kernel(
     MERGED_SPLITS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ) -> None:
-    """One program an output row, of which a request has `rows`."""
+    """One program per output row, of which a request has `rows`."""
     request = tl.program_id(0) // rows
     row = tl.program_id(0) % rows
     channels = tl.arange(0, HEAD_DIM)
 
-    # Safe before the wait: attend_kernel lets this kernel start only once its own inputs are ready.
+    # These loads may precede the wait: attend_kernel releases this kernel only once their data is
+    # ready.
     tiles = tiles_of(tl.load(lengths + request), TILE)
     if splits == 0:
         covered = tl.load(request_map + 3 * request) >= tiles

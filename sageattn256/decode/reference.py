@@ -39,7 +39,7 @@ def dynamic_cuts(plan: DecodePlan) -> list[list[int]]:
 
 
 def static_cuts(length: int, splits: int) -> list[int]:
-    """The same for one request under the static schedule."""
+    """`dynamic_cuts` for one request under the static schedule."""
     end = max(length, 1)
     size = math.ceil(end / (splits * CONFIG.tile)) * CONFIG.tile
     return [*range(0, end, size), end]
@@ -51,7 +51,7 @@ def attend_split(
     """Output and log-sum-exp of scaled queries (q_len, kv_heads, group, head_dim) over keys."""
     scores = torch.einsum("qhgd,thd->qhgt", q, keys.float())
     scores = scores.masked_fill(~visible[:, None, None, :], -math.inf)
-    # Finite, so that a row that sees no key computes no inf - inf.
+    # The row max is finite, so that a row that sees no key computes no inf - inf.
     lse = scores.logsumexp(-1, keepdim=True).clamp(min=torch.finfo(scores.dtype).min)
     return torch.einsum("qhgt,thd->qhgd", (scores - lse).exp(), values.float()), lse
 

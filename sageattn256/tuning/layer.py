@@ -15,7 +15,7 @@ BUDGET_SHARE = 2 / 3
 TIE = 1.02
 # The reference backend's times say nothing of a GPU's. Every GPU has these two, fastest first.
 PORTABLE = (Precision("int8", "int8", "fp32"), Precision("int8", "fp16", "fp32"))
-DENSITIES = (0.1, 0.2, 0.3, 0.5)  # that are tried when asked for, fastest first
+DENSITIES = (0.1, 0.2, 0.3, 0.5)  # what `sparse=True` tries, fastest first
 
 
 class Sparse(NamedTuple):
@@ -35,7 +35,7 @@ def qualifies(error: float, max_error: float) -> bool:
 
 @dataclass
 class Layer:
-    """`errors` holds each choice's largest; `total_ms`, its time over the whole generation."""
+    """A layer's measurements: each choice's largest error, and its time over the generation."""
 
     errors: dict[Choice, float] = field(default_factory=dict)
     total_ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
@@ -43,7 +43,7 @@ class Layer:
     backend: str = ""
     unsupported: str = ""
     can_be_sparse: bool = False
-    broken: set[Choice] = field(default_factory=set)  # whose kernels failed their self-check
+    broken: set[Choice] = field(default_factory=set)  # choices that failed their self-check
 
     def add(
         self, backend: str, errors: dict[Choice, float], ms: dict[str, float], calls: float

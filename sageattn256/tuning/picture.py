@@ -20,7 +20,7 @@ def draw(
     max_error: float,
     path: str | os.PathLike[str],
 ) -> None:
-    """`choices` has each layer's precision, or None and why it stays exact."""
+    """Draw the errors. `choices` has each layer's precision, or None and why it stays exact."""
     columns = [*dict.fromkeys(p for layer in layers.values() for p in layer.candidates), None]
     timed = all(layer.times_count for layer in layers.values())
     sparse = any(isinstance(column, Sparse) for column in columns)

@@ -136,7 +136,7 @@ class Plan:
         lse = space.table if tensors.lse is None else tensors.lse  # any pointer spares a variant
         mask_varies = self.mask_kind is not None and not self.mask_kind.of_keys
         flags = int(mask_varies), int(tensors.lse is not None)
-        if not problem.packed:  # worth a kernel: spans that are loaded take scarce registers
+        if not problem.packed:  # worth its own kernel: loaded spans take scarce registers
             sizes = sizes._replace(packed=NEVER_PACKED)
         blocks = map(self._blocks, (space.q8, space.k8, space.v8))
         yield KernelCall(

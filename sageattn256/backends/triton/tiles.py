@@ -8,8 +8,8 @@ from ...core.recipe import Precision
 
 @dataclass(frozen=True)
 class Tiles:
-    queries: int  # of one program
-    keys: int  # at a time, and to one shared scale; at most 128, or fp16 sums could overflow
+    queries: int  # that one program attends from
+    keys: int  # per iteration, and per shared scale; at most 128, or fp16 sums could overflow
     channels: int  # of V in one product, whose result needs registers beside the output's
     warps: int
     stages: int  # key tiles in shared memory
@@ -18,7 +18,7 @@ class Tiles:
     widened: bool = False
 
 
-# By (family, padded head_dim), then the PV format and the accumulator where they need other tiles.
+# Tiles by (family, padded head_dim), then by PV format and accumulator where those need others.
 TILES: dict[tuple[str | int, ...], Tiles] = {
     ("mma", 64): Tiles(128, 64, 64, 8, 3),
     ("mma", 128): Tiles(64, 64, 64, 4, 3),
@@ -34,7 +34,7 @@ TILES: dict[tuple[str | int, ...], Tiles] = {
     ("tcgen05", 128): Tiles(128, 64, 128, 8, 3, descriptors=True, widened=True),
     ("tcgen05", 256): Tiles(128, 64, 128, 8, 2, descriptors=True, widened=True),
 }
-# By major compute capability. The others take "mma", which fits 99 KiB of shared memory.
+# Families by major compute capability. The others take "mma", which fits 99 KiB of shared memory.
 _FAMILIES = {9: "wgmma", 10: "tcgen05"}
 
 
