@@ -4,7 +4,7 @@ from .utils import torch_version  # noqa: F401  (first: the rest needs a support
 
 # isort: split
 from .decode import decode_attention, plan_decode
-from .errors import SelfCheckError, SetupError, UnsupportedError
+from .errors import KernelError, SelfCheckError, SetupError, UnsupportedError
 from .integrations.diffusers import patch_diffusers, tune
 from .ops.attention import sageattn, sageattn_varlen
 from .ops.sageattention import (
@@ -18,6 +18,7 @@ from .router import scaled_dot_product_attention
 __version__ = "0.2.0"
 
 __all__ = [
+    "KernelError",
     "SelfCheckError",
     "SetupError",
     "UnsupportedError",

@@ -18,3 +18,7 @@ class SetupError(RuntimeError):
 
 class SelfCheckError(RuntimeError):
     """A compiled kernel failed its comparison with float64. The message says what to report."""
+
+
+class KernelError(RuntimeError):
+    """A kernel could not be compiled, loaded or launched. The message has the cause."""

@@ -11,7 +11,7 @@ import torch
 from ..core import architectures, recipe
 from ..core.problem import BackwardLaunch, Launch, Problem
 from ..core.recipe import Precision
-from ..errors import SetupError, UnsupportedError
+from ..errors import KernelError, SetupError, UnsupportedError
 from ..utils import hints
 from .features import FEATURES, features_of
 
@@ -155,7 +155,11 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
         from . import cuda
 
         return cuda.prepare(name, problem, precision)
-    return importlib.import_module(f".{name}", __name__).prepare(problem, precision)
+    try:
+        backend = importlib.import_module(f".{name}", __name__)
+    except (ImportError, OSError) as error:  # such as a Triton that was built for another torch
+        raise KernelError(f"backend {name!r} does not load: {error}") from error
+    return backend.prepare(problem, precision)
 
 
 def check_backward(name: str, precision: Precision) -> None:

@@ -23,7 +23,7 @@ from ..core import recipe
 from ..core.architectures import ARCHITECTURES
 from ..core.problem import Problem, Tensors
 from ..core.recipe import Precision
-from ..errors import SelfCheckError, UnsupportedError
+from ..errors import KernelError, SelfCheckError, UnsupportedError
 from ..ops import checks
 from ..ops.arguments import Arguments
 from ..runtime import cache, fingerprint, nvrtc
@@ -171,7 +171,7 @@ def _checked(
     """The call to time, if it passes the self-check and is right at this size too."""
     try:
         call = partial(cuda.checked_plan(problem, variant), Tensors(case.q, case.k, case.v, out))
-    except SelfCheckError as error:
+    except (SelfCheckError, KernelError) as error:
         trial.failure = f"FAILED: {error}"
         return None
     out.fill_(torch.nan)

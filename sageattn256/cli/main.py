@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..errors import SelfCheckError, SetupError
+from ..errors import KernelError, SelfCheckError, SetupError
 from ..utils import hints
 from .options import CommandError
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = _parser(argv).parse_args(argv)
         return args.run(args)
-    except (CommandError, SelfCheckError, SetupError, OSError) as error:
+    except (CommandError, KernelError, SelfCheckError, SetupError, OSError) as error:
         message = str(error)
     except ModuleNotFoundError as error:
         if not (packages := PACKAGES_OF_MODULE.get(error.name or "")):

@@ -10,13 +10,16 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import NamedTuple
 
-from ..errors import SetupError
+import torch
+
+from ..errors import KernelError, SetupError
 from . import nvrtc
 
 _LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _DOWNLOADS = "https://www.nvidia.com/drivers"
 _OLDEST_DRIVER = {12: 528 if sys.platform == "win32" else 525, 13: 580}  # by CUDA major version
 # From cuda.h.
+_ERROR_OUT_OF_MEMORY = 2
 _FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _STREAM_CAPTURE_MODE_RELAXED = 2
@@ -55,7 +58,8 @@ def _check(status: int) -> None:
     if status:
         name = ctypes.c_char_p()
         _api().cuGetErrorName(status, byref(name))
-        raise RuntimeError(f"the CUDA driver failed with {(name.value or b'').decode()} ({status})")
+        kind = torch.OutOfMemoryError if status == _ERROR_OUT_OF_MEMORY else KernelError
+        raise kind(f"the CUDA driver failed with {(name.value or b'').decode()} ({status})")
 
 
 def version() -> tuple[int, int]:

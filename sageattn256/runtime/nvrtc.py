@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from ..errors import SetupError
+from ..errors import KernelError, SetupError
 from ..utils import hints
 from . import cache as disk
 from . import libnvrtc
@@ -20,7 +20,7 @@ FP16_SUMS_OF_FP8 = (12, 8)  # on mma.sync; wgmma has always had them
 _FIRST_WITH_TARGET = {"sm_120": (12, 8)}
 
 
-class CompileError(RuntimeError):
+class CompileError(KernelError):
     """NVRTC refused a kernel. The message holds its log."""
 
 
@@ -124,4 +124,4 @@ def _fetch(program: ctypes.c_void_p, part: str) -> bytes:
 
 def _call(function: str, *arguments: object) -> None:
     if status := getattr(libnvrtc.load(), function)(*arguments):
-        raise RuntimeError(f"{function} failed with status {status}")
+        raise KernelError(f"{function} failed with status {status}")

@@ -3,6 +3,7 @@
 import pytest
 from recording_driver import recording_driver  # noqa: F401
 
+from sageattn256 import KernelError
 from sageattn256.runtime import driver
 from sageattn256.runtime.driver import KernelLaunch
 
@@ -43,6 +44,6 @@ def test_a_chain_launches_on_the_stream_of_each_call(capfd):
 
 
 def test_a_failure_is_named_and_leaves_the_context_as_it_was(capfd):
-    with pytest.raises(RuntimeError, match=r"INVALID_IMAGE \(200\)"):
+    with pytest.raises(KernelError, match=r"INVALID_IMAGE \(200\)"):
         driver.load(b"garbage", 0, {"a": 0})
     assert capfd.readouterr().out.splitlines()[-2:] == ["push 0xc00000000", "pop"]

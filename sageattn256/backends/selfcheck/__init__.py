@@ -10,7 +10,7 @@ import torch
 
 from ...core.problem import Problem
 from ...core.recipe import Precision
-from ...errors import SelfCheckError, SetupError
+from ...errors import KernelError, SelfCheckError, SetupError
 from ...runtime import cache as disk
 from ...runtime import driver, fingerprint
 from ...utils import environment, hints
@@ -24,6 +24,7 @@ _PV_ERROR = {"int8": 0.015, "fp8": 0.045, "fp16": 0.01}
 # Factors on that error, for a whole output and for one row. They are generous: a false alarm would
 # take the kernels from a user, and a broken kernel is far beyond both.
 _SLACK, _ROW_SLACK = 1.5, 5
+_CRASHED = "That crashed the GPU's context, so later processes do without it until you delete"
 
 
 class Subject(NamedTuple):
@@ -39,6 +40,8 @@ class Subject(NamedTuple):
 class Verdict(NamedTuple):
     kernel: str
     fault: str | None  # None for a pass
+    ran: bool = True  # False if it could not be compiled, loaded or launched
+    crashed: bool = False  # it left the GPU unusable for the rest of the process
 
 
 _verdicts: dict[tuple[str, Kind, torch.device], Verdict] = {}
@@ -54,9 +57,9 @@ def expected_error(precision: Precision) -> float:
 
 
 def require(subject: Subject, problem: Problem) -> None:
-    """Raise SelfCheckError unless the kernel is right on calls of this kind.
+    """Raise KernelError or SelfCheckError unless the kernel is right on calls of this kind.
 
-    A pass holds for good. A failure holds for this process, since its cause may go away.
+    A pass and a crash hold for good. Other failures hold for this process, as causes may go away.
     """
     if not (_is_compiled(problem.device) and enabled()):
         return
@@ -64,6 +67,8 @@ def require(subject: Subject, problem: Problem) -> None:
     verdict = _verdicts.get((subject.name, kind, device))
     if verdict is None:
         verdict = _verdicts[subject.name, kind, device] = _verdict(subject, kind, device)
+    if not verdict.ran:
+        raise KernelError(f"the kernel '{verdict.kernel}' cannot be used: {verdict.fault}")
     if verdict.fault is not None:
         raise SelfCheckError(
             f"the kernel '{verdict.kernel}' failed its self-check against float64: {verdict.fault}."
@@ -88,8 +93,10 @@ def find_fault(subject: Subject, kind: Kind, device: torch.device) -> str | None
         try:
             errors = sample.row_errors(subject.prepare(*sample.problems(device)), *tensors)
         except RuntimeError as error:
-            if isinstance(error, SetupError) or "out of memory" in _words(error):
-                raise  # no verdict on the kernel
+            if "out of memory" in _words(error):  # CUDA's own error for it has another type
+                raise torch.OutOfMemoryError(str(error)) from None
+            if isinstance(error, SetupError | KernelError):
+                raise
             return f"it did not run on {sample} ({error})"
         if broken := int((~errors.isfinite()).sum()):
             return f"{broken} of {errors.numel()} rows are not finite on {sample}"
@@ -127,21 +134,37 @@ def _read(key: str) -> Verdict | None:
 
 def _verdict(subject: Subject, kind: Kind, device: torch.device) -> Verdict:
     key = _prefix(device) + fingerprint.digest(subject.name, subject.compiler, kind)
-    if (verdict := _read(key)) is not None and verdict.fault is None:
+    if (verdict := _read(key)) is not None and (verdict.fault is None or verdict.crashed):
         return verdict
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
-    def check() -> str | None:
+    name = subject.name + " causal" * kind.causal + " packed" * kind.packed
+
+    def check() -> Verdict:
         if stream is not None:
             _work_beside_captures(stream)
-        return find_fault(subject, kind, device)
+        try:
+            verdict = Verdict(name, find_fault(subject, kind, device))
+        except KernelError as error:
+            verdict = Verdict(name, str(error), ran=False)
+        if verdict.fault is None or _still_works(device):
+            return verdict
+        return Verdict(name, f"{verdict.fault}. {_CRASHED} {disk.directory() / key}", crashed=True)
 
     # A new thread has none of the caller's autocast, default device, modes or graph memory pool.
     with ThreadPoolExecutor(1) as thread:
-        fault = thread.submit(check).result()
-    verdict = Verdict(subject.name + " causal" * kind.causal + " packed" * kind.packed, fault)
+        verdict = thread.submit(check).result()
     disk.write(key, json.dumps(verdict).encode())
     return verdict
+
+
+def _still_works(device: torch.device) -> bool:
+    """After an illegal address or instruction, all further CUDA work in the process fails."""
+    try:
+        torch.zeros(1, device=device).item()
+    except RuntimeError as error:
+        return "out of memory" in _words(error)
+    return True
 
 
 def _work_beside_captures(stream: torch.cuda.Stream) -> None:

@@ -7,9 +7,9 @@ import torch
 import triton
 from torch.torch_version import TorchVersion
 
-from ...core.problem import Launch, Problem
+from ...core.problem import Launch, Problem, Tensors
 from ...core.recipe import Precision, padded_head_dim
-from ...errors import SetupError
+from ...errors import KernelError, SetupError
 from .. import selfcheck
 from ..head_groups import bounded
 from .layout import has_vectors
@@ -41,8 +41,19 @@ def _unchecked_plan(problem: Problem, precision: Precision) -> Launch:
         )
     width, masked = padded_head_dim(problem.head_dim), problem.mask is not None
     tiles = choose_tiles(capability, width, precision, masked)
-    return bounded(
+    launch = bounded(
         problem,
         lambda group: workspace_bytes(group, precision, tiles),
         lambda group: Plan(group, precision, tiles),
     )
+    return partial(_launch, launch)
+
+
+def _launch(launch: Launch, tensors: Tensors) -> None:
+    """Triton compiles at a kernel's first launch, also a C file, and raises errors of any type."""
+    try:
+        launch(tensors)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise KernelError(f"Triton failed with {type(error).__name__}: {error}") from error

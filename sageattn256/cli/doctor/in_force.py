@@ -59,7 +59,7 @@ def _self_checks(device: torch.device) -> Iterator[Finding]:
         yield Finding("self-checks", f"off, by {selfcheck.SWITCH}=0")
         return
     verdicts = selfcheck.stored(device)
-    yield Finding("self-checks", f"{sum(fault is None for _, fault in verdicts)} passed")
-    for kernel, fault in verdicts:
+    yield Finding("self-checks", f"{sum(verdict.fault is None for verdict in verdicts)} passed")
+    for kernel, fault, *_ in verdicts:
         if fault is not None:
             yield Finding(kernel, fault, "This is a bug: please report it with this output.", True)

@@ -1,13 +1,15 @@
 """The self-check: on the CPU around the reference backend, and on a GPU around real kernels."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from support import Backend, coin, emptied, every_kernel, normal, qkv, shifted
 
-from sageattn256 import SelfCheckError, SetupError, sageattn
+from sageattn256 import KernelError, SelfCheckError, SetupError, sageattn
 from sageattn256.backends import reference, selfcheck
 from sageattn256.backends.cuda import launcher
 from sageattn256.backends.cuda.variants import variant_for
@@ -153,7 +155,7 @@ def test_a_pass_holds_in_later_processes_on_the_same_machine(cpu_as_gpu, monkeyp
     kernel.require()
     selfcheck._verdicts.clear()
     kernel.require()
-    assert kernel.launches == 2 and selfcheck.stored(CPU) == [("a kernel", None)]
+    assert kernel.launches == 2 and selfcheck.stored(CPU) == [selfcheck.Verdict("a kernel", None)]
     for module, name in ((selfcheck, "_machine"), (fingerprint, "sources")):
         selfcheck._verdicts.clear()
         monkeypatch.setattr(module, name, lambda *_: "another")
@@ -181,7 +183,7 @@ def test_a_failure_is_raised_every_time_and_tried_again_only_in_a_new_process(cp
     assert kernel.launches == 1 and "its error" in selfcheck.stored(CPU)[0].fault
     selfcheck._verdicts.clear()
     Kernel().require()
-    assert selfcheck.stored(CPU) == [("a kernel", None)]
+    assert selfcheck.stored(CPU) == [selfcheck.Verdict("a kernel", None)]
 
 
 @pytest.mark.parametrize(
@@ -197,6 +199,34 @@ def test_what_is_not_the_kernels_fault_gives_no_verdict(cpu_as_gpu, error):
         Kernel(fail(error)).require()
     assert selfcheck.stored(CPU) == []
     Kernel().require()
+
+
+def test_a_kernel_that_cannot_be_loaded_is_not_called_wrong_and_gets_one_try_a_process(cpu_as_gpu):
+    kernel = Kernel(fail(KernelError("no C compiler")))
+    for _ in range(2):
+        with pytest.raises(KernelError, match=r"'a kernel' cannot be used: no C compiler"):
+            kernel.require()
+    assert kernel.launches == 1
+    selfcheck._verdicts.clear()
+    Kernel().require()
+
+
+@pytest.mark.parametrize("kind", [RuntimeError, KernelError])
+def test_a_kernel_that_crashed_the_gpu_is_not_run_by_later_processes(cpu_as_gpu, tmp_path, kind):
+    def crash(tensors):
+        broken.enter_context(mock.patch.object(torch, "zeros", side_effect=RuntimeError("sticky")))
+        raise kind("an illegal instruction was encountered")
+
+    with ExitStack() as broken, pytest.raises(SelfCheckError, match="illegal instruction"):
+        Kernel(crash).require()
+    selfcheck._verdicts.clear()
+    kernel, (record,) = Kernel(), tmp_path.iterdir()
+    with pytest.raises(SelfCheckError, match=f"crashed .* delete .*{record.name}"):
+        kernel.require()
+    assert kernel.launches == 0
+    record.unlink()
+    selfcheck._verdicts.clear()
+    kernel.require()
 
 
 def test_the_callers_settings_neither_matter_nor_change(cpu_as_gpu):
