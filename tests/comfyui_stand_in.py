@@ -8,8 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from sageattn256.integrations.comfyui import SLOT
-
+SLOT = "optimized_attention_override"
 # What ComfyUI's default attention function returns here, and what its way to torch's does.
 OWN, TORCH = torch.zeros(()), torch.ones(())
 PROMPT = torch.zeros(1, 24, 8)

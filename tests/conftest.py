@@ -2,6 +2,8 @@ import pytest
 import torch
 from fake_gpu import fake_gpu  # noqa: F401
 
+from sageattn256 import router
+
 
 class RootIsNoPackage:
     """The top-level __init__.py is ComfyUI's way in, and pytest would import it."""
@@ -28,3 +30,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_routes():
+    router.forget()

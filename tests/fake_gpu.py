@@ -4,10 +4,26 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from sageattn256.router import call, forget, measure, tables
+from sageattn256 import router
+from sageattn256.router import forget, measure, tables, workload
 from sageattn256.router.decision import Timing
+from sageattn256.router.policy import Policy
+from sageattn256.router.stats import Stats
+from sageattn256.router.steps import ORDINARY
 
 FEWEST_KEYS = 40  # a call with fewer is too small to be timed
+
+
+class Host:
+    """The least host of the router: `patch_diffusers`' options, a Stats, and a way to call."""
+
+    def __init__(self, **options):
+        self.request, self.stats = Policy(**options).request("", ORDINARY), Stats()
+
+    def attend(self, *args, layer="", baseline=router.TORCH, **keywords):
+        wishes = {name: keywords.pop(name) for name in router.Request._fields if name in keywords}
+        caller = router.Caller(self.request._replace(**wishes), layer, self.stats.token)
+        return router.attend(caller, baseline, *args, **keywords)
 
 
 @dataclass
@@ -25,10 +41,9 @@ class FakeGpu:
 @pytest.fixture
 def fake_gpu(monkeypatch, tmp_path):
     fake = FakeGpu()
-    target = call.Target("reference", "int8/int8/fp32", capability=(9, 0))
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv(measure.SETTING, raising=False)
-    monkeypatch.setattr(call, "_target", lambda *_: target)
+    monkeypatch.setattr(workload, "_on_gpu", lambda target, _: target._replace(capability=(9, 0)))
     monkeypatch.setattr(tables, "WORTH_TIMING", tables.Least(1, FEWEST_KEYS))
     monkeypatch.setattr(tables, "expects_gain", lambda *_: fake.table_expects_gain)
     monkeypatch.setattr(measure, "_time", fake.time)

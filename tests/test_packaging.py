@@ -88,7 +88,12 @@ def test_no_extra_makes_pip_change_torch_or_what_it_pins(wheel, tmp_path, torch)
     home, index = tmp_path / "venv", tmp_path / "index"
     venv.create(home, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": str(home)}))
-    installed = PINS[torch] | {"numpy": "2.0", "safetensors": "0.5", "tqdm": "4.0"}
+    installed = PINS[torch] | {
+        "filelock": "3.0",
+        "numpy": "2.0",
+        "safetensors": "0.5",
+        "tqdm": "4.0",
+    }
     pins = [f"{name}=={version}" for name, version in PINS[torch].items()]
     for _, files in [stand_in("torch", torch, *pins), *(stand_in(*x) for x in installed.items())]:
         for name, text in files.items():

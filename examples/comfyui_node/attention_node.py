@@ -20,7 +20,7 @@ def _steps(tooltip: str) -> tuple[str, dict[str, Any]]:
 class SageAttn256:
     DESCRIPTION = (
         "Runs this model's attention in 8 bits where that is faster. After sampling, the node"
-        " shows the time saved, and why any call was not quantized."
+        " shows how much faster attention ran, and why any call was not quantized."
     )
     CATEGORY = CATEGORY
     FUNCTION = "patch"

@@ -25,7 +25,7 @@ from .settings import Row, Settings
 from .timing import error_text
 
 
-class Step(NamedTuple):
+class Case(NamedTuple):
     name: str
     family: Family
     side: int
@@ -38,18 +38,18 @@ class Step(NamedTuple):
 
 
 _PLAIN = (
-    Step("AuraFlow 1024 px", FAMILIES["AuraFlow"], 64, 256, 6),
-    Step("AuraFlow 1536 px", FAMILIES["AuraFlow"], 96, 256, 4),
-    Step("Ideogram 4 2048 px", FAMILIES["Ideogram 4"], 128, 2048, 2),
-    Step("Flux 1024 px", FAMILIES["Flux"], 64, 512, 6),
-    Step("Qwen-Image 1024 px", FAMILIES["Qwen-Image"], 64, 128, 6),
-    Step("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 50),
-    Step("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
-    Step("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 1),
+    Case("AuraFlow 1024 px", FAMILIES["AuraFlow"], 64, 256, 6),
+    Case("AuraFlow 1536 px", FAMILIES["AuraFlow"], 96, 256, 4),
+    Case("Ideogram 4 2048 px", FAMILIES["Ideogram 4"], 128, 2048, 2),
+    Case("Flux 1024 px", FAMILIES["Flux"], 64, 512, 6),
+    Case("Qwen-Image 1024 px", FAMILIES["Qwen-Image"], 64, 128, 6),
+    Case("SDXL 1024 px", FAMILIES["SDXL"], 128, 77, 50),
+    Case("SD 1.5 512 px", FAMILIES["SD 1.5"], 64, 77, 70),
+    Case("Wan 14B 480p", FAMILIES["Wan 14B"], 30, 512, 1),
 )
 _AURAFLOW, _, _IDEOGRAM, _FLUX, _, _SDXL, _, _WAN = _PLAIN
 _LARGE_SDXL = _SDXL._replace(name="SDXL 1536 px", side=192, pairs=6)  # not bound by the host
-STEPS = (
+CASES = (
     *_PLAIN,
     *(
         step._replace(name=f"{step.name}, memory-efficient kernel", kernels=EFFICIENT)
@@ -65,18 +65,18 @@ STEPS = (
 LORA_RANK = 16
 
 
-def matching(patterns: Sequence[str]) -> list[Step]:
+def matching(patterns: Sequence[str]) -> list[Case]:
     """The steps whose name fits one of these shell patterns, in any case. None means all."""
-    names = [step.name.lower() for step in STEPS]
+    names = [step.name.lower() for step in CASES]
     found = {pattern: fnmatch.filter(names, pattern.lower()) for pattern in patterns or ["*"]}
     for pattern, own in found.items():
         if not own:
-            rows = "; ".join(step.name for step in STEPS)
+            rows = "; ".join(step.name for step in CASES)
             raise ValueError(f"no row matches {pattern!r}. The rows are: {rows}")
-    return [step for step in STEPS if any(step.name.lower() in own for own in found.values())]
+    return [step for step in CASES if any(step.name.lower() in own for own in found.values())]
 
 
-def measure(settings: Settings, steps: Iterable[Step] | None = None) -> Iterator[Row]:
+def measure(settings: Settings, steps: Iterable[Case] | None = None) -> Iterator[Row]:
     """One row a step. A model that fails, as one too large for the GPU does, gets an `error`."""
     for step in matching(settings.models) if steps is None else steps:
         try:
@@ -173,7 +173,7 @@ def _lora_training(model: Any, inputs: Inputs) -> Callable[[], Tensor]:
     return step
 
 
-def _measure(step: Step, device: torch.device) -> Row:
+def _measure(step: Case, device: torch.device) -> Row:
     torch.manual_seed(0)
     # One model for both sides: Python runs a copy of a tree of modules at another speed.
     model = build(step.family, device)

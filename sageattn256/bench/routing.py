@@ -18,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import router, scaled_dot_product_attention
 from ..capture import Capture
 from ..router import store
+from ..router.stats import Stats
 from ..utils.table import render
 from ..utils.timing import synchronize
 from .compare import compare
@@ -88,11 +89,11 @@ def _measure(case: Capture, runs: tuple[int, float]) -> Row:
         synchronize(case.q.device)
         seconds[name] = time.perf_counter() - start
     row = compare(case, contenders, runs=runs)
-    counted = router.Router()
-    like_torch(counted.attend, case)()
-    [(_, _, outcome)] = counted.stats.rows()
+    stats = Stats()
+    like_torch(partial(router.attend, router.Caller(stats=stats.token), router.TORCH), case)()
+    [(_, _, outcome)] = stats.rows()
     return row | {
-        "route": "quantized" if counted.stats.quantized else f"torch: {outcome.detail}",
+        "route": "quantized" if stats.quantized else f"torch: {outcome.detail}",
         "measured": outcome.speedup or None,
         "first_call_ms": 1e3 * seconds[ROUTER],
     }
@@ -111,8 +112,8 @@ def _count_timings(settings: Settings) -> int:
     timings = 0
     for _, case in _cases(settings):
         attend = mock.Mock(wraps=router.TORCH.attend)
-        rival = router.TORCH._replace(attend=attend)
-        like_torch(partial(router.Router().attend, rival=rival), case)()
+        baseline = router.TORCH._replace(attend=attend)
+        like_torch(partial(router.attend, router.Caller(), baseline), case)()
         timings += attend.called
     return timings
 

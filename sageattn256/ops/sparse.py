@@ -22,7 +22,7 @@ def check_sparse(
         raise ValueError(f"dense_tokens={dense_tokens} needs a density, but there is none")
     if density is not None:
         check_density(density)
-    start, stop = (0, 0) if dense_tokens is None else _span(dense_tokens)
+    start, stop = (0, 0) if dense_tokens is None else span_of(dense_tokens)
     if block_mask is None:
         if density is None or density == 1:
             return {}
@@ -57,7 +57,7 @@ def _block_size(value: Any) -> tuple[int, int]:
     return int(sides[0]), int(sides[1])
 
 
-def _span(tokens: Any) -> tuple[int | None, int | None]:
+def span_of(tokens: Any) -> tuple[int | None, int | None]:
     if not isinstance(tokens, slice) or tokens.step not in (None, 1):
         raise ValueError(f"dense_tokens must be a slice without a step, got {tokens!r}")
     for end in (tokens.start, tokens.stop):

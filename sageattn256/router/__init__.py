@@ -1,23 +1,24 @@
 """Chooses for each call between quantized attention and the host's own.
 
-`decision.decide` is the choice, as a pure function. `Router` keeps its answers in a memo, and gives
-it a timing from `measure` where one would settle the matter.
+A `policy.Policy` says what a layer asks for at a step. `attend` takes the call with that request:
+`decision.decide` chooses its route, with a timing from `measure` where one would settle the matter.
+`function` and `scope` bring `attend` the calls that a model makes to torch's attention function.
 """
 
-from .call import USUAL, Request
 from .decision import NO_GPU, SLOWER
-from .function import forget, scaled_dot_product_attention
-from .measure import TORCH, Rival, status
-from .router import Router
+from .dispatch import attend, forget
+from .function import scaled_dot_product_attention
+from .measure import TORCH, Baseline, status
+from .request import Caller, Request
 
 __all__ = [
     "NO_GPU",
     "SLOWER",
     "TORCH",
-    "USUAL",
+    "Baseline",
+    "Caller",
     "Request",
-    "Rival",
-    "Router",
+    "attend",
     "forget",
     "scaled_dot_product_attention",
     "status",

@@ -1,19 +1,36 @@
-"""`scaled_dot_product_attention`: the router behind torch's signature."""
+"""The router behind the signature of torch's attention, and in the place of torch's function."""
 
+import threading
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_variadic
+from torch.overrides import get_overridable_functions, has_torch_function
 
-from ..utils.torch_private import cudnn_enabled, flash_enabled, torch_attention
-from . import slot, store
-from .call import USUAL
-from .measure import TORCH
-from .router import Router
-from .stats import Stats
+from ..utils.torch_private import (
+    function_modes,
+    script_as_torch_attention,
+    starts_no_graph_below,
+    torch_attention,
+)
+from . import scope, sdpa
+from .decision import Route
+from .dispatch import attend, conclude, outcome_of
+from .measure import TORCH, Baseline
+from .request import Caller
 
-_router = Router(stats=Stats(in_graphs=False))  # nobody reads its counts
+Attention = Callable[..., Tensor]
+
+FUNCTION_MODE = "under a TorchFunctionMode"
+
+_lock = threading.RLock()  # around every change to `F.scaled_dot_product_attention`
+_users: Counter[Attention] = Counter()  # of each stand-in that is installed
+_overrides = 0  # calls, over all threads, for which torch's function has its name back
+_set_aside: Attention = torch_attention  # what gets the name when the last of those calls ends
 
 
 def scaled_dot_product_attention(
@@ -30,42 +47,135 @@ def scaled_dot_product_attention(
 
     Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
     """
-    if has_torch_function_variadic(query, key, value, attn_mask):
-        keywords = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
-        return _overridden(query, key, value, **keywords, scale=scale, enable_gqa=enable_gqa)
-    if (
-        attn_mask is None
-        and scale is None
-        and not (dropout_p or is_causal or enable_gqa or is_dynamo_compiling())
-    ):
-        try:  # as `serve` begins. Calling it would cost the quickest calls 5%.
-            outline = query.shape, key.nbytes, flash_enabled(), cudnn_enabled()
-            left = outline in _router.memo
-        except (RuntimeError, TypeError):
-            pass  # it has no sizes, which `serve` will report
-        else:
-            if not left:
-                tensors = query, key, value, None
-                out = _router.serve_by_details(outline, "", USUAL, TORCH, tensors)
-                if out is not None:
-                    return out
-            return torch_attention(query, key, value)  # torch takes a while to parse the others
-    out = _router.serve(
-        "", USUAL, TORCH, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-    )
-    if out is not None:
-        return out
-    return torch_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    named = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
+    named |= {"scale": scale, "enable_gqa": enable_gqa}
+    return _take(_ANYONE, torch_attention, torch_attention, TORCH, (query, key, value), named)
 
 
-def forget(on_disk: bool = False) -> None:
-    """Drop this process's timings, and the stored ones too. A patch keeps the routes it has."""
-    store.forget(on_disk)
-    _router.stats = Stats(in_graphs=False)
+_ANYONE = Caller()
 
 
-def _overridden(*args: Any, **kwargs: Any) -> Tensor:
-    out = slot.unobserved(_router.serve, ("", USUAL, TORCH, *args), kwargs)
-    return slot.call_overridden(torch_attention, args, kwargs) if out is None else out
+def install() -> Callable[[], None]:
+    """Point torch's name for attention at a stand-in, which routes the calls of `scope`'s layers.
+
+    Every other call goes to the function that had the name. Returns what gives up this use of it.
+    """
+    with _lock:
+        get_overridable_functions()  # torch builds this table once, by name, for torch.compile
+        _mend_causal_masks()
+        stand_in = _named() if _named() in _users else _stand_in_for(_named())
+        _users[stand_in] += 1
+        _name(stand_in)
+
+    def uninstall() -> None:
+        with _lock:
+            _users[stand_in] -= 1
+            # A stand-in that someone has wrapped since stays inside that wrapper.
+            if not _users[stand_in] and _named() is stand_in:
+                _name(vars(stand_in)["displaced"])
+
+    return uninstall
+
+
+@lru_cache(8)  # the same function for the next patch, which can then reuse compiled graphs
+def _stand_in_for(displaced: Attention) -> Attention:
+    exact, baseline = torch_attention, TORCH
+    # Our own function in torch's place would quantize what a layer keeps exact.
+    if displaced not in (torch_attention, scaled_dot_product_attention):
+
+        @wraps(displaced)
+        def exact(*args: Any, **kwargs: Any) -> Tensor:  # it may wrap an earlier stand-in
+            return scope.UNROUTED.run(displaced, args, kwargs)
+
+        baseline = Baseline.like_torch(exact)
+
+    def stand_in(*args: Any, **kwargs: Any) -> Tensor:
+        return _take(None, displaced, exact, baseline, args, kwargs)
+
+    stand_in.__doc__, vars(stand_in)["displaced"] = torch_attention.__doc__, displaced
+    script_as_torch_attention(stand_in)
+    return stand_in
+
+
+@starts_no_graph_below
+def _take(
+    otherwise: Caller | None,
+    displaced: Attention,
+    exact: Attention,
+    baseline: Baseline,
+    args: Any,
+    kwargs: Any,
+) -> Tensor:
+    """Route a call as the running layer's, else as `otherwise`'s, else give it to `displaced`."""
+    caller, handler = scope.claim_call()
+    caller = otherwise if caller is None else caller
+    fallback = displaced if caller is None else exact
+    values = (*args, *kwargs.values())
+    if (is_dynamo_compiling() or has_torch_function(values)) and (route := _overriding(values)):
+        if handler is not None and route.refused:  # the tuner notes why this layer stays exact
+            handler(caller, baseline, *args, **kwargs)
+        elif caller is not None:
+            conclude(caller, outcome_of(route, caller.request, baseline))
+        return _with_torchs_name(fallback, args, kwargs)
+    out = None if caller is None else (handler or attend)(caller, baseline, *args, **kwargs)
+    return fallback(*args, **kwargs) if out is None else out
+
+
+def _overriding(values: tuple) -> Route | None:
+    """The route of a call that a tensor subclass or a `TorchFunctionMode` is to see, if one is."""
+    if any([isinstance(x, Tensor) and sdpa.is_subclass(x) for x in values]):
+        return Route(sdpa.SUBCLASS, refused=True)
+    # torch's own modes, such as those of a default device and of torch.export, change no result.
+    if any([not type(mode).__module__.startswith("torch.") for mode in function_modes()]):
+        return Route(FUNCTION_MODE)
+    return None
+
+
+def _with_torchs_name(function: Attention, args: Any, kwargs: Any) -> Tensor:
+    """An override knows attention by asking whether it *is* `F.scaled_dot_product_attention`, as
+    torch's causal masks and diffusers' guidance do. So torch's function has that name meanwhile."""
+    global _overrides, _set_aside
+    if is_dynamo_compiling():
+        named, F.scaled_dot_product_attention = F.scaled_dot_product_attention, torch_attention
+        try:
+            return function(*args, **kwargs)
+        finally:
+            F.scaled_dot_product_attention = named
+    with _lock:
+        _set_aside, F.scaled_dot_product_attention = _named(), torch_attention
+        _overrides += 1
+    try:
+        return function(*args, **kwargs)
+    finally:
+        with _lock:
+            _overrides -= 1
+            if not _overrides and F.scaled_dot_product_attention is torch_attention:
+                F.scaled_dot_product_attention = _set_aside
+
+
+def _named() -> Attention:
+    return _set_aside if _overrides else F.scaled_dot_product_attention
+
+
+def _name(function: Attention) -> None:
+    global _set_aside
+    _set_aside = function
+    if not _overrides:
+        F.scaled_dot_product_attention = function
+
+
+@lru_cache
+def _mend_causal_masks() -> None:
+    """Have torch's causal masks know torch's function, whatever has taken its name.
+
+    Code that imported the function by name reaches them without passing through a stand-in.
+    """
+    from torch.nn.attention.bias import CausalBias
+
+    torchs = vars(CausalBias)["__torch_function__"].__func__
+
+    def override(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = F.scaled_dot_product_attention if func is torch_attention else func
+        return torchs(cls, named, types, args, kwargs)
+
+    CausalBias.__torch_function__ = classmethod(override)  # type: ignore[method-assign,assignment]

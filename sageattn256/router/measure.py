@@ -1,7 +1,6 @@
 """Times a new kind of call both ways, at a bounded cost."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -11,43 +10,38 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..errors import SelfCheckError, UnsupportedError
+from ..runtime import cache as disk
 from ..utils.environment import is_on
-from ..utils.timing import interleaved, mean_ms
+from ..utils.steady_timing import steady_ms
+from ..utils.timing import mean_ms
 from ..utils.torch_private import torch_attention
 from ..utils.tracing import is_recorded
-from . import sdpa, store
-from .call import Call, Options, Request, Target, describe
+from . import run, samples, sdpa, store
 from .decision import Timing, why_dense
-from .run import Attend, forward_and_backward, quantized
+from .request import Request
+from .workload import Target, Workload, workload_of
 
 logger = logging.getLogger("sageattn256")
 
 SETTING = "SAGEATTN256_MEASURE"
-# Our launches alone take the host about this long, so a quicker rival wins without a compile.
+# Our launches alone take the host about this long, so a quicker baseline wins without a compile.
 QUICKEST_MS = 0.035
-RUN_MS = 3.0  # of calls back to back
-BUDGET_MS = 30.0  # for the rival's runs
-MOST_ROUNDS = 7
-# A larger call is timed on some of its heads. They keep every multiprocessor busy for many waves,
-# since a mostly idle last wave would favour whichever kernel splits its keys.
-MOST_OPERATIONS = 2 * 10**12
-QUERIES_A_PROCESSOR = 2048
+RETRY_SECONDS = 10.0  # after a timing that failed; each further failure doubles the pause
 
 _lock = threading.RLock()  # two timings at once would spoil each other
+retries: dict[str, tuple[float, float]] = {}  # by the store's key: when, and after what pause
 
 
-class Rival(NamedTuple):
-    """What runs a call that is left: `attend(q, k, v, mask, is_causal)` on 4-D HND tensors.
-
-    It is called here only to be timed. Its name must be the same in every process.
-    """
+class Baseline(NamedTuple):
+    """What runs a call that is left to the host: `attend(q, k, v, mask, is_causal)`, on 4-D HND
+    tensors. It is called here only to be timed. Its name must be the same in every process."""
 
     name: str
     attend: Callable[[Tensor, Tensor, Tensor, Tensor | None, bool], Any]
+    host: str = "torch"
 
     @classmethod
-    def like_torch(cls, function: Callable[..., Tensor]) -> "Rival":
+    def like_torch(cls, function: Callable[..., Tensor]) -> "Baseline":
         """From a function with the signature of torch's."""
 
         def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
@@ -58,39 +52,41 @@ class Rival(NamedTuple):
         return cls(f"{named.__module__}.{named.__qualname__}", attend)
 
 
-TORCH = Rival.like_torch(torch_attention)
+TORCH = Baseline.like_torch(torch_attention)
 
 
 def find_timing(
-    call: Call,
+    work: Workload,
     request: Request,
     target: Target,
-    options: Options,
-    rival: Rival,
-    tensors: Callable[[], sdpa.Tensors] | None,
+    baseline: Baseline,
+    tensors: sdpa.Tensors | None,
 ) -> Timing | None:
-    """The stored timing of such a call, else a new one on these 4-D tensors if that can be had."""
-    if why_dense(call, request, target):
+    """The stored timing of such a call, else a new one on tensors like these, if that can be had.
+
+    Without a store to keep it in nothing is timed, since each run might then route differently.
+    """
+    if why_dense(work, request, target):
         request = request._replace(density=None)
-    key = store.key(call, request, target, rival.name)
+    key = store.key(work, request, target, baseline.name)
     with _lock:
-        timing = store.read(key, call)
-        if timing is not None or tensors is None or not _may_time(call.device):
-            return timing
-        start = time.perf_counter()
+        stored = store.read(key, work)
+        due, pause = retries.get(key, (0.0, RETRY_SECONDS / 2))
+        if stored or tensors is None or time.monotonic() < due or not _may_time(work.device):
+            return stored
         try:
-            sample = _sample(call, tensors())
-            timing = _time(sample, call.causal, request._replace(return_lse=False), options, rival)
-        except SelfCheckError:
+            sample = samples.gaussian_like(work, sdpa.as_4d(*tensors))
+            attempt = partial(_time, sample, work.causal, request, baseline)
+            if (timing := attempt() or attempt()) is not None:
+                store.write_if_first(key, workload_of(sample, work.causal), timing)
+        except run.KERNEL_FAILURES:
             raise
-        except (RuntimeError, UnsupportedError) as error:
-            # Such as a lack of memory. If the real call fails too, that call will say so.
-            logger.info("sageattn256 could not time a call, and goes by its table: %s", str(error))
-            return None
-        logger.debug("timed %s in %.3f s: %s", call, time.perf_counter() - start, timing)
-        if store.read(key, call) is None:  # another process, such as another rank, may be first
-            store.write(key, describe(sample, call.causal, True, None), timing)
-        return store.read(key, call)
+        except RuntimeError as error:  # such as a lack of memory, which the real call may not meet
+            logger.info("sageattn256 could not time a call: %s", str(error))
+        if (stored := store.read(key, work)) is None:
+            retries[key] = time.monotonic() + 2 * pause, 2 * pause
+            logger.info("sageattn256 has no steady timing yet, and goes by its table: %s", work)
+        return stored
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -100,76 +96,43 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def made_up(call: Call) -> sdpa.Tensors:
-    """Gaussian tensors for a call that is being traced, as HND views of NHD memory."""
-    generator = torch.Generator(call.device).manual_seed(0)  # the user's own is not disturbed
-    batch, kv_heads = _sample_size(call)
-
-    def normal(heads: int, tokens: int) -> Tensor:
-        size = batch, tokens, heads, call.head_dim
-        values = torch.randn(size, generator=generator, dtype=call.dtype, device=call.device)
-        return values.transpose(1, 2)
-
-    mask = None
-    if call.mask is not None:
-        mask = torch.ones(1, 1, 1, call.keys, dtype=call.mask.dtype, device=call.device)
-    q = normal(kv_heads * call.heads // call.kv_heads, call.queries)
-    return q, normal(kv_heads, call.keys), normal(kv_heads, call.keys), mask
-
-
 def status() -> str:
     """How calls are routed in this process, in a few words."""
-    how = "by measurement" if is_on(SETTING) else f"by stored timings and tables ({SETTING} is 0)"
+    reason = _why_never_timed()
+    how = "by measurement" if reason is None else f"by stored timings and tables ({reason})"
     return f"{how}; {len(store.files())} timings stored"
+
+
+def _why_never_timed() -> str | None:
+    return disk.why_unwritable() if is_on(SETTING) else f"{SETTING} is 0"
 
 
 def _may_time(device: torch.device) -> bool:
     # A FLOP counter or a tracer would record the timed calls too.
-    return is_on(SETTING) and not is_recorded() and not is_capturing(device)
-
-
-def _sample_size(call: Call) -> tuple[int, int]:
-    """The batch entries and KV heads to time."""
-    processors = 1
-    if call.device.type == "cuda":
-        processors = torch.cuda.get_device_properties(call.device).multi_processor_count
-    share = max(
-        MOST_OPERATIONS / call.operations(),
-        QUERIES_A_PROCESSOR * processors / (call.batch * call.heads * call.queries),
-    )
-    planes = math.ceil(share * call.batch * call.kv_heads)
-    return min(math.ceil(planes / call.kv_heads), call.batch), min(planes, call.kv_heads)
-
-
-def _sample(call: Call, tensors: sdpa.Tensors) -> sdpa.Tensors:
-    q, k, v, mask = tensors
-    batch, kv_heads = _sample_size(call)
-    heads = kv_heads * call.heads // call.kv_heads
-    if mask is not None:
-        mask = mask[(None,) * (4 - mask.ndim)][:batch, :heads]
-    return q[:batch, :heads], k[:batch, :kv_heads], v[:batch, :kv_heads], mask
+    return _why_never_timed() is None and not is_recorded() and not is_capturing(device)
 
 
 def _time(
-    tensors: sdpa.Tensors, causal: bool, request: Request, options: Options, rival: Rival
-) -> Timing:
-    def ours(density: float | None) -> Attend:
-        return lambda x: quantized(x, causal, None, request._replace(density=density), options)
+    tensors: sdpa.Tensors, causal: bool, request: Request, baseline: Baseline
+) -> Timing | None:
+    def ours(density: float | None) -> run.Attend:
+        plain = request._replace(density=density, return_lse=False)
+        return lambda x: run.quantized(x, causal, None, plain)
 
-    ways: dict[str, Attend] = {"rival": lambda x: rival.attend(*x, causal), "dense": ours(None)}
+    ways: dict[str, run.Attend] = {"quantized_ms": ours(None)}
+    ways["baseline_ms"] = lambda x: baseline.attend(*x, causal)
     if request.density is not None:
-        ways["sparse"] = ours(request.density)
+        ways["sparse_ms"] = ours(request.density)
     if request.train:
-        ways = {name: partial(forward_and_backward, way) for name, way in ways.items()}
+        ways = {name: partial(run.forward_and_backward, way) for name, way in ways.items()}
     calls = {name: partial(way, tensors) for name, way in ways.items()}
-    device = tensors[0].device
+    theirs, device = calls["baseline_ms"], tensors[0].device
 
-    calls["rival"]()
-    rival_ms = mean_ms(calls["rival"], 1, device)
-    if rival_ms < 1:  # one call says little, and what disturbs a run only ever slows it
-        rival_ms = min(mean_ms(calls["rival"], 8, device) for _ in range(3))
-    if rival_ms < QUICKEST_MS:
-        return Timing(rival_ms, None)
-    rounds = max(1, min(MOST_ROUNDS, int(BUDGET_MS / rival_ms)))
-    times = interleaved(calls, device, rounds, RUN_MS)
-    return Timing(times["rival"], times["dense"], times.get("sparse"))
+    theirs()
+    if mean_ms(theirs, 1, device) < 1:
+        # Whatever disturbs a run slows it, so a quick one can be believed even on a busy GPU.
+        least_ms = min(mean_ms(theirs, 8, device) for _ in range(3))
+        if least_ms < QUICKEST_MS:
+            return Timing(least_ms)
+    times = steady_ms(calls, device)
+    return None if times is None else Timing(**times)

@@ -1,85 +1,67 @@
-"""Running a routed call quantized."""
+"""Runs a routed call quantized, and says why where that fails."""
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..errors import SelfCheckError
-from ..ops import forward
-from ..ops.arguments import Arguments
+from ..errors import KernelError, SelfCheckError, SetupError, UnsupportedError
 from ..ops.attention import sageattn
 from ..utils.tracing import is_recorded
-from . import sdpa
-from .call import Options, Request
-from .decision import BROKEN, Route
+from . import samples, sdpa
+from .request import Request
+from .workload import Workload
 
 Attend = Callable[[sdpa.Tensors], Any]
-Run = Callable[[sdpa.Tensors, float | None], Any]  # from the tensors and the scale
 
-logger = logging.getLogger("sageattn256")
+NO_MEMORY = "no memory for the quantized tensors"
+BROKEN = "the kernel failed its self-check"
+_REASONS = {
+    SelfCheckError: BROKEN,
+    KernelError: "the kernel could not be compiled or loaded",
+    SetupError: "the compiler or the driver is missing or too old",
+    torch.OutOfMemoryError: NO_MEMORY,
+}
+KERNEL_FAILURES = UnsupportedError, SelfCheckError, KernelError, SetupError
+FAILURES = *KERNEL_FAILURES, torch.OutOfMemoryError
 
 
 def quantized(
-    tensors: sdpa.Tensors, causal: bool, scale: float | None, request: Request, options: Options
+    tensors: sdpa.Tensors,
+    causal: bool,
+    scale: float | None,
+    request: Request,
+    layout: str | None = None,
 ) -> Any:
-    """`sageattn` on tensors as torch's attention takes them."""
+    """`sageattn` on tensors as torch's attention takes them. `layout` is the output's memory's."""
     q, k, v, mask = sdpa.as_4d(*tensors)
-    backend, qk, pv, accum = options
+    options, shape = request.options, tensors[0].shape
     result: Any = sageattn(
         q,
         k,
         v,
-        "HND",
-        causal,
-        scale,
-        request.return_lse,
+        is_causal=causal,
+        sm_scale=scale,
+        return_lse=request.return_lse,
         attn_mask=mask,
         density=request.density,
         dense_tokens=None if request.density is None else slice(*request.dense_tokens),
-        backend=backend,
-        qk_dtype=qk,
-        pv_dtype=pv,
-        pv_accum_dtype=accum,
+        backend=options.backend,
+        qk_dtype=options.qk_dtype,
+        pv_dtype=options.pv_dtype,
+        pv_accum_dtype=options.pv_accum_dtype,
     )
-    if tensors[0].ndim == 4:
-        return result
-    shape = tensors[0].shape
     if request.return_lse:
         return result[0].reshape(shape), result[1].reshape(shape[:-1])
-    return result.reshape(shape)
-
-
-def runner(tensors: sdpa.Tensors, causal: bool, request: Request, options: Options) -> Run:
-    """What runs eager calls like this one, autocast included."""
-
-    def in_general(tensors: sdpa.Tensors, scale: float | None) -> Any:
-        return quantized(sdpa.autocast(*tensors), causal, scale, request, options)
-
-    # The shortest calls that we win are bound by the host. The router has made `sageattn`'s checks
-    # already, so the plainest calls go straight to the operator's body.
-    def directly(tensors: sdpa.Tensors, scale: float | None) -> Any:
-        if is_recorded() or not (scale is None or type(scale) is float):
-            return in_general(tensors, scale)
-        call = Arguments(
-            *tensors,
-            causal=causal,
-            sm_scale=scale,
-            backend=backend,
-            qk_dtype=qk,
-            pv_dtype=pv,
-            pv_accum_dtype=accum,
-        )
-        return forward.run(call)[0]
-
-    backend, qk, pv, accum = options
-    causal, (query, key, _, _) = bool(causal), tensors
-    as_it_is = query.ndim == 4 and len(key) == len(query) and not sdpa.autocast_dtype(query.device)
-    special = request.return_lse or request.density or request.train or query.is_meta
-    return directly if as_it_is and not special else in_general
+    if len(shape) != 4:
+        return result.reshape(shape).contiguous()
+    if layout == "NHD":
+        return result.transpose(1, 2).contiguous().transpose(1, 2)
+    return result if layout is None else result.contiguous()
 
 
 def forward_and_backward(attend: Attend, tensors: sdpa.Tensors) -> None:
@@ -91,11 +73,42 @@ def forward_and_backward(attend: Attend, tensors: sdpa.Tensors) -> None:
         torch.autograd.grad(attend((q, k, v, mask)), (q, k, v), q.detach())
 
 
-def report_broken(error: SelfCheckError) -> Route:
-    _warn_once(str(error))
-    return Route(BROKEN, refused=True)
+def try_kernels(work: Workload, request: Request) -> None:
+    """Run a small call now, and raise if its kernels fail. A graph or a backward pass cannot fall
+    back once it runs."""
+
+    def attend(tensors: sdpa.Tensors) -> Any:
+        return quantized(tensors, work.causal, None, request)
+
+    with torch.inference_mode(False):
+        query, _, _, mask = samples.placeholders(work)
+        x = torch.zeros_like(query, device=work.device)
+        if request.train:
+            forward_and_backward(attend, (x, x, x, mask))
+        else:
+            attend((x, x, x, mask))
+
+
+def unrecorded(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function out of sight of torch.export and of dispatch modes, which are per thread."""
+    if not is_recorded():
+        return function(*args)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function, *args).result()
+
+
+def report_failure(error: Exception, strict: bool = False) -> str:
+    """Log one of `FAILURES` in full, once, and return the reason that the report gives for it."""
+    if isinstance(error, UnsupportedError):
+        return error.reason
+    if strict:
+        raise error
+    reason = next(text for kind, text in _REASONS.items() if isinstance(error, kind))
+    if reason != NO_MEMORY:  # torch's message for it has new figures each time
+        _warn_once(str(error))
+    return reason
 
 
 @lru_cache
 def _warn_once(message: str) -> None:
-    logger.warning("sageattn256 WILL NOT USE A KERNEL THAT GIVES WRONG RESULTS HERE. %s", message)
+    logging.getLogger("sageattn256").warning("sageattn256 does without a kernel: %s", message)

@@ -6,11 +6,38 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..utils.torch_private import is_forward_grad_enabled, is_in_forward_mode, is_in_func_transform
+from ..utils.torch_private import (
+    EXPORTED_TENSORS,
+    is_forward_grad_enabled,
+    is_in_forward_mode,
+    is_in_func_transform,
+    kernel_settings,
+    trace_time,
+)
+from ..utils.tracing import is_exporting
 
 Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
+SUBCLASS = "nested tensor or tensor subclass"
+
+
+def is_subclass(x: object) -> bool:
+    """The tensors that torch.export runs a model on stand for plain ones."""
+    return type(x) not in PLAIN and not (type(x) in EXPORTED_TENSORS and is_exporting())
+
+
+def why_unreadable(tensors: Tensors) -> str | None:
+    """Why not even the sizes of these tensors can be relied on, if so."""
+    for x in tensors:
+        if x is not None and ((type(x) is not Tensor and is_subclass(x)) or x.is_nested):
+            return SUBCLASS
+    return "mismatched shapes" if tensors[0].ndim < 2 or tensors[1].ndim < 2 else None
+
+
+@trace_time
+def only_math_is_enabled() -> bool:
+    return not any(kernel_settings()[:3])
 
 
 def needs_gradients(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
@@ -46,7 +73,7 @@ def only_torch_can(
 ) -> str | None:
     """The feature of this call that quantized attention lacks, if there is one.
 
-    With `train`, the gradients of Q, K and V are no such feature. The tensors must have shapes.
+    With `train`, the gradients of Q, K and V are no such feature.
     """
     if dropout_p != 0:
         return "dropout"
@@ -57,9 +84,6 @@ def only_torch_can(
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"
-    for x in (query, key, value) if mask is None else (query, key, value, mask):
-        if type(x) not in _PLAIN:
-            return "nested tensor or tensor subclass"
     if is_in_func_transform():
         return "inside a torch.func transform"
     return None

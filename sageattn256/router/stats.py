@@ -2,38 +2,33 @@
 
 import itertools
 import logging
-import operator
 import re
-import sys
 import threading
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..utils.torch_private import trace_time
+from ..utils.tracing import is_exporting
 
 logger = logging.getLogger("sageattn256")
 
 QUANTIZED = "quantized"
 KEPT = "kept"  # exact, as the user, a profile or the model asked
-LEFT = "left"  # to the host's own attention, by the router
+LEFT = "left"  # to the host's own attention, which is as good a choice
+REFUSED = "refused"  # to the host's own attention, since ours cannot run the call
 
 MOST_OUTCOMES = 512  # calls of further shapes are counted without their shapes
-
-# `next(tallies[layer])` counts a call. A tally runs down from sys.maxsize, and is also made, in
-# one step of C, so neither needs a lock.
-Tallies = defaultdict[str, Iterator[None]]
 
 # A compiled graph can hold only constants, so it finds its Stats by a token.
 _by_token: "weakref.WeakValueDictionary[str, Stats]" = weakref.WeakValueDictionary()
 _released: list[str] = []
-_tokens_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class Outcome(NamedTuple):
@@ -41,7 +36,7 @@ class Outcome(NamedTuple):
 
     shape: tuple[int, ...]  # of Q; empty if it was not recorded
     keys: int
-    how: str  # QUANTIZED, KEPT or LEFT
+    how: str  # QUANTIZED, KEPT, LEFT or REFUSED
     detail: str  # the backend and precision, or the reason
     speedup: float = 0.0  # of quantizing, if that was measured
     saved_ms: float = 0.0  # by each call
@@ -57,20 +52,17 @@ class Stats:
     """Calls by layer, shape and outcome. `print` it for a report. Safe to share among threads.
 
     `host` names whoever gets the calls that are left. Only torch's attention is sure to be exact.
-    Without `in_graphs`, compiled code gets no operator that counts.
     """
 
-    def __init__(self, host: str = "torch", in_graphs: bool = True) -> None:
+    def __init__(self, host: str = "torch") -> None:
         self.host = host
-        self._in_graphs = in_graphs
-        self._tallies: dict[Outcome, Tallies] = {}
+        self._counts: dict[Outcome, Counter[str]] = {}
         self._logged: set[str] = set()
-        self._lock = threading.Lock()
-        with _tokens_lock:
+        with _lock:
             # With the last patch's token, the next one can run the graphs compiled for it.
             unused = (t for t in map(str, itertools.count()) if t not in _by_token)
-            self._token = _released.pop() if _released else next(unused)
-            _by_token[self._token] = self
+            self.token = _released.pop() if _released else next(unused)
+            _by_token[self.token] = self
 
     @property
     def quantized(self) -> int:
@@ -88,7 +80,10 @@ class Stats:
 
     @property
     def saved_seconds(self) -> float:
-        """An estimate, from the timings that the calls were routed by."""
+        """Of attention's time on the GPU, estimated from the timings that routed the calls.
+
+        A step gains less where the GPU waits for the host.
+        """
         return sum(row.calls * row.outcome.saved_ms for row in self.rows()) / 1e3
 
     @property
@@ -102,13 +97,17 @@ class Stats:
         return 1 + 1e3 * self.saved_seconds / quantized_ms if quantized_ms else None
 
     def rows(self) -> list[Row]:
-        with self._lock:
+        with _lock:
             return [
                 Row(layer, calls, outcome)
-                for outcome, tallies in self._tallies.items()
-                for layer, tally in tallies.copy().items()
-                if (calls := sys.maxsize - operator.length_hint(tally))
+                for outcome, layers in self._counts.items()
+                for layer, calls in layers.items()
             ]
+
+    def reset(self) -> None:
+        """Start counting anew."""
+        with _lock:
+            self._counts.clear()
 
     def __str__(self) -> str:
         groups: defaultdict[tuple[str, Outcome], Counter[str]] = defaultdict(Counter)
@@ -130,8 +129,8 @@ class Stats:
         ]
         total = "Attention calls: " + ", ".join(f"{n} {word}" for word, n in totals.items())
         if (speedup := self.speedup) is not None:
-            total += f". Quantized ones ran {speedup:.2f}x as fast, and saved about"
-            total += f" {self.saved_seconds:.3g} s."
+            total += f". Quantized ones ran {speedup:.2f}x as fast, which took about"
+            total += f" {self.saved_seconds:.3g} s off attention's time on the GPU."
         return "\n".join([total, *lines])
 
     def _word(self, outcome: Outcome) -> str:
@@ -154,49 +153,81 @@ class Stats:
         """Hosts copy the options that hold a Stats, and the copy's calls belong to it too."""
         return self
 
-    def tallies(self, outcome: Outcome) -> Tallies:
-        """Where to count calls with this outcome."""
-        with self._lock:
-            if outcome not in self._tallies and len(self._tallies) >= MOST_OUTCOMES:
-                outcome = Outcome((), 0, outcome.how, outcome.detail)
-            if outcome not in self._tallies:
-                self._tallies[outcome] = defaultdict(partial(itertools.repeat, None, sys.maxsize))
-            return self._tallies[outcome]
+    def add(self, layer: str, outcome: Outcome, once: bool = False) -> None:
+        """Count a call; with `once`, only if the layer has had no such call yet."""
+        with _lock:
+            layers = self._counts.get(outcome)
+            if layers is None:
+                if outcome.how != QUANTIZED:
+                    self.log_once(outcome.detail, warn=outcome.how == REFUSED)
+                if len(self._counts) >= MOST_OUTCOMES:
+                    outcome = Outcome((), 0, outcome.how, outcome.detail)
+                layers = self._counts.setdefault(outcome, Counter())
+            layers[layer] = 1 if once else layers[layer] + 1
 
-    def count(self, layer: str, how: str, reason: str) -> None:
-        """Count a call without its shape.
-
-        This puts nothing into a compiled graph. So there the call counts
-        once, however often it is traced or run.
-        """
-        if is_dynamo_compiling():
-            _count_traced(self._token, layer, how, reason)
-        else:
-            next(self.tallies(Outcome((), 0, how, reason))[layer])
-
-    def count_in_graph(self, out: Tensor, layer: str, outcome: Outcome) -> None:
-        """Have the graph that is being traced count the call that gave `out`, whenever it runs."""
-        if self._in_graphs:
-            shape, keys, _, *rest = outcome
-            torch.ops.sageattn256.count(out, self._token, layer, list(shape), keys, *rest)
-
-    def log_once(self, reason: str, level: int) -> None:
-        if is_dynamo_compiling():
-            _log_traced(self._token, reason, level)
-            return
-        with self._lock:
+    def log_once(
+        self, reason: str, warn: bool, message: str = "does not quantize some attention calls"
+    ) -> None:
+        with _lock:
             new = reason not in self._logged
             self._logged.add(reason)
         if new:
-            message = "sageattn256 does not quantize some attention calls: %s"
-            logger.log(level, message, reason)
+            level = logging.WARNING if warn else logging.INFO
+            logger.log(level, f"sageattn256 {message}: %s", reason)
 
     def retire(self) -> None:
-        """Stop counting compiled calls, and let the next Stats take their graphs over."""
-        with _tokens_lock:
-            if _by_token.get(self._token) is self:
-                del _by_token[self._token]
-                _released.append(self._token)
+        """Stop counting, and let the next Stats take over the graphs that count into this one."""
+        with _lock:
+            if _by_token.get(self.token) is self:
+                del _by_token[self.token]
+                _released.append(self.token)
+
+
+_unreported = Stats()  # for callers without one: it logs their reasons, and nobody reads it
+
+
+def count(token: str | None, layer: str, outcome: Outcome, out: Any = None) -> None:
+    """Count a call into the Stats with this token. `out` is the result of a quantized call.
+
+    A compiled graph counts a quantized call whenever it runs. It gets no operator for any other
+    call, which therefore counts once, however often it is traced or run.
+    """
+    if not is_dynamo_compiling():
+        return add(token, layer, outcome)
+    out = out[0] if isinstance(out, tuple) else out
+    # The counting operator claims to write to `out`, which autograd forbids.
+    if out is None or token is None or out.requires_grad or is_exporting():
+        _count_traced(token, layer, outcome.how, outcome.detail)
+    else:
+        shape, keys, _, *rest = outcome
+        torch.ops.sageattn256.count(out, token, layer, list(shape), keys, *rest)
+
+
+def add(token: str | None, layer: str, outcome: Outcome, once: bool = False) -> None:
+    if (stats := _unreported if token is None else _by_token.get(token)) is not None:
+        stats.add(layer, outcome, once)
+
+
+@trace_time
+def _count_traced(token: str | None, layer: str, how: str, detail: str) -> None:
+    add(token, layer, Outcome((), 0, how, detail), once=True)
+
+
+def _count_compiled(
+    out: Tensor, token: str, layer: str, shape: Sequence[int], keys: int, detail: str, *gain: float
+) -> None:
+    add(token, layer, Outcome(tuple(shape), keys, QUANTIZED, detail, *gain))
+
+
+# Counts a quantized call each time its graph runs. It claims to write to the attention's output,
+# since a compiler drops an operator that has no effect on any tensor.
+_library = torch.library.Library("sageattn256", "FRAGMENT")
+_library.define(
+    "count(Tensor(a!) out, str token, str layer, SymInt[] shape, SymInt keys, str detail,"
+    " float speedup, float saved_ms) -> ()"
+)
+_library.impl("count", _count_compiled, "CompositeExplicitAutograd")
+torch.library.register_fake("sageattn256::count", lambda *_: None, lib=_library)
 
 
 def layer_family(layer: str) -> str:
@@ -218,35 +249,3 @@ def _layer_names(family: str, layers: list[str]) -> str:
     )
     spans = (f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return family.replace("*", "{" + ",".join(spans) + "}")
-
-
-@trace_time
-def _count_traced(token: str, layer: str, how: str, reason: str) -> None:
-    if (stats := _by_token.get(token)) is not None:
-        tallies = stats.tallies(Outcome((), 0, how, reason))
-        if layer not in tallies:
-            next(tallies[layer])
-
-
-@trace_time
-def _log_traced(token: str, reason: str, level: int) -> None:
-    if (stats := _by_token.get(token)) is not None:
-        stats.log_once(reason, level)
-
-
-def _count_compiled(
-    out: Tensor, token: str, layer: str, shape: Sequence[int], keys: int, detail: str, *gain: float
-) -> None:
-    if (stats := _by_token.get(token)) is not None:
-        next(stats.tallies(Outcome(tuple(shape), keys, QUANTIZED, detail, *gain))[layer])
-
-
-# Counts a quantized call each time its graph runs. It claims to write to the attention's output,
-# since a compiler drops an operator that has no effect on any tensor.
-_library = torch.library.Library("sageattn256", "FRAGMENT")
-_library.define(
-    "count(Tensor(a!) out, str token, str layer, SymInt[] shape, SymInt keys, str detail,"
-    " float speedup, float saved_ms) -> ()"
-)
-_library.impl("count", _count_compiled, "CompositeExplicitAutograd")
-torch.library.register_fake("sageattn256::count", lambda *_: None, lib=_library)

@@ -1,6 +1,6 @@
 """Timings on disk, so that a seed gives the same picture in every process.
 
-Each has a file of its own in the kernel cache. A damaged or unwritable one only costs a new timing.
+Each has a file of its own in the kernel cache. Only a timing that is on disk is ever used.
 """
 
 import contextlib
@@ -12,69 +12,50 @@ import torch
 
 from ..runtime import cache as disk
 from ..runtime import fingerprint
-from .call import Call, Request, Target
+from ..utils.torch_private import kernel_settings
 from .decision import Timing
+from .request import Request
+from .workload import Target, Workload
 
 BUCKETS_AN_OCTAVE = 4  # so a prompt's length seldom makes a new kind of call
-_MOST_KEPT = 1024
 PREFIX = "timing-"
-
-# This process's timings, for a store that cannot be written. All are for one operation.
-_kept: dict[str, Timing] = {}
+_LOCK_SECONDS = 5
 
 
-def key(call: Call, request: Request, target: Target, rival: str) -> str:
+def key(work: Workload, request: Request, target: Target, baseline: str) -> str:
     """The name under which all calls of this kind share a timing, on machines like this one."""
     from ..backends.cuda import calibration  # backends are imported on first use
 
-    sizes = (call.batch * call.heads, call.heads // call.kv_heads, call.queries, call.keys)
+    sizes = (work.batch * work.heads, work.heads // work.kv_heads, work.queries, work.keys)
     buckets = [round(BUCKETS_AN_OCTAVE * math.log2(size)) for size in sizes]
-    kind = (
-        buckets,
-        call.head_dim,
-        call.dtype,
-        call.mask,
-        call.causal,
-        request.density,
-        request.train,
-    )
-    ours = target.backend, target.precision, fingerprint.sources(), calibration.stored(call.device)
-    return PREFIX + fingerprint.digest(kind, ours, rival, _machine(call.device))
+    mask = work.mask_dtype, work.mask_by_head, work.mask_by_query, work.causal
+    kind = buckets, work.head_dim, work.dtype, mask, request.density, request.train
+    ours = target.backend, target.precision, fingerprint.sources(), calibration.stored(work.device)
+    machine = fingerprint.gpu(work.device) if work.device.type == "cuda" else work.device.type
+    theirs = baseline, torch.__version__, kernel_settings()
+    return PREFIX + fingerprint.digest(kind, ours, theirs, machine)
 
 
-def read(key: str, call: Call) -> Timing | None:
+def read(key: str, work: Workload) -> Timing | None:
     """The timing of this kind of call, scaled to this one's size."""
-    timing = _kept.get(key)
-    if timing is None and (stored := disk.read(key)) is not None:
-        timing = _keep(key, Timing(*json.loads(stored)))
-    return None if timing is None else timing.scaled(call.operations())
+    stored = disk.read(key)
+    return None if stored is None else Timing(*json.loads(stored)).scaled(work.operations())
 
 
-def write(key: str, call: Call, timing: Timing) -> None:
-    timing = _keep(key, timing.scaled(1 / call.operations()))
-    disk.write(key, json.dumps(timing).encode())
+def write_if_first(key: str, work: Workload, timing: Timing) -> None:
+    """Of several processes that time one kind of call, the first to get here decides for all."""
+    from filelock import FileLock
+
+    with contextlib.suppress(OSError), FileLock(disk.directory() / ".timings", _LOCK_SECONDS):
+        if disk.read(key) is None:
+            disk.write(key, json.dumps(timing.scaled(1 / work.operations())).encode())
 
 
 def files() -> list[Path]:
     return list(disk.directory().glob(f"{PREFIX}*"))
 
 
-def forget(on_disk: bool) -> None:
-    _kept.clear()
-    for path in files() if on_disk else ():
+def delete() -> None:
+    for path in files():
         with contextlib.suppress(OSError):
             path.unlink()
-
-
-def _keep(key: str, timing: Timing) -> Timing:
-    if len(_kept) >= _MOST_KEPT:
-        _kept.clear()
-    _kept[key] = timing
-    return timing
-
-
-def _machine(device: torch.device) -> tuple[object, ...]:
-    cuda = torch.backends.cuda
-    kernels = (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled())
-    name = fingerprint.gpu(device) if device.type == "cuda" else device.type
-    return name, torch.__version__, kernels

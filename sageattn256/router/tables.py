@@ -10,7 +10,7 @@ import torch
 
 from ..backends.features import features_of
 from ..utils.tracing import replaced
-from .call import Call, Target
+from .workload import Target, Workload
 
 
 class Least(NamedTuple):
@@ -19,19 +19,19 @@ class Least(NamedTuple):
     pairs: int = 0
     operations: int = 0
 
-    def met_by(self, call: Call) -> bool:
+    def met_by(self, work: Workload) -> bool:
         return (
-            call.keys >= self.keys
-            and call.queries >= self.queries
-            and call.pairs() >= self.pairs
-            and call.operations() >= self.operations
+            work.keys >= self.keys
+            and work.queries >= self.queries
+            and work.pairs() >= self.pairs
+            and work.operations() >= self.operations
         )
 
 
 # Below this a call takes a few tens of microseconds, or is bound by memory. It is never timed.
 WORTH_TIMING = Least(256, 256, operations=4 * 10**9)
 # On GeForce cards, and wherever torch has only its memory-efficient kernel
-WEAK_RIVAL = Least(1024, 512, operations=10**10)
+WEAK_BASELINE = Least(1024, 512, operations=10**10)
 # Against FlashAttention or cuDNN, on other cards
 WIDE_HEADS = Least(2048, 1024, pairs=10**8)
 NARROW_HEADS = Least(3072, 1024, pairs=4 * 10**8)
@@ -40,23 +40,23 @@ SPARSE = Least(8192, 8192)
 MOST_DENSITY = 0.5
 
 
-def expects_gain(call: Call, target: Target, train: bool) -> bool:
+def expects_gain(work: Workload, target: Target, train: bool) -> bool:
     assert target.capability is not None
-    if target.weak_rival:
-        return WEAK_RIVAL.met_by(call)
+    if target.weak_baseline:
+        return WEAK_BASELINE.met_by(work)
     behind_cudnn = target.backend and not features_of(target.backend).warp_specialized
     if 9 <= target.capability[0] < 12 and behind_cudnn:
         return False  # cuDNN has wgmma or tcgen05 there
-    if call.causal:  # the average query sees half of the keys
-        call = replaced(call, queries=call.queries // 2, causal=False)
-    if call.head_dim > 192:
-        return WIDE_HEADS.met_by(call)
+    if work.causal:  # the average query sees half of the keys
+        work = replaced(work, queries=work.queries // 2, causal=False)
+    if work.head_dim > 192:
+        return WIDE_HEADS.met_by(work)
     if train:  # cuDNN's backward pass is at its best on narrow heads
         return False
     # An additive mask with a row for each query may have to be read for every score.
-    dense_bias = call.mask is not None and call.mask.by_query and call.mask.dtype != torch.bool
-    return not dense_bias and NARROW_HEADS.met_by(call)
+    dense_bias = work.mask_by_query and work.mask_dtype != torch.bool
+    return not dense_bias and NARROW_HEADS.met_by(work)
 
 
-def expects_sparse_gain(call: Call, density: float) -> bool:
-    return density <= MOST_DENSITY and SPARSE.met_by(call)
+def expects_sparse_gain(work: Workload, density: float) -> bool:
+    return density <= MOST_DENSITY and SPARSE.met_by(work)

@@ -13,11 +13,12 @@ from .. import backends
 from ..capture import Capture
 from ..core.accuracy import exact_attention, relative_error
 from ..core.recipe import Precision
-from ..errors import SelfCheckError, UnsupportedError
+from ..errors import KernelError, SelfCheckError, UnsupportedError
 from ..ops.attention import sageattn
 from ..profile import EXACT
-from ..router import Router, sdpa
-from ..router.run import report_broken
+from ..router import TORCH, Caller, Request, attend, sdpa
+from ..router.request import Options
+from ..router.run import report_failure
 from ..router.steps import Steps
 from ..utils.timing import interleaved
 from .call import Kind, Sdpa
@@ -50,8 +51,6 @@ class Measurer:
         self.worst: Capture | None = None
         self._backend = backend
         self._densities = DENSITIES if sparse else ()
-        # The patch's own path, so that what is measured is what will run.
-        self._router = Router(always=True, strict=True, backend=backend)
         self._times: defaultdict[Kind, dict[str, float]] = defaultdict(dict)
         self._worst_error = -1.0 if capture else math.inf
 
@@ -79,10 +78,10 @@ class Measurer:
         def enter(choice: Choice, run: Callable[[], Tensor]) -> None:
             try:
                 outputs[choice], runs[choice] = _checked_part(run()), run
-            except SelfCheckError as error:
+            except (SelfCheckError, KernelError) as error:
                 if choice == default:
                     raise
-                report_broken(error)
+                report_failure(error)
                 layer.broken.add(choice)
 
         try:
@@ -124,7 +123,9 @@ class Measurer:
         return [Sparse(default, density) for density in self._densities]
 
     def _quantized(self, call: Sdpa, precision: Precision) -> Tensor:
-        return self._router.attend(*call, precision=precision)
+        """By the patch's own path, so that what is measured is what will run."""
+        options = Options(self._backend, precision.qk, precision.pv, precision.accum)
+        return attend(Caller(Request(options, always=True, strict=True)), TORCH, *call)
 
     def _sparse(self, call: Sdpa, choice: Sparse, text: slice | None) -> Tensor:
         """Not through the router, which would run dense what cannot take a density."""

@@ -43,7 +43,6 @@ def synchronize(device: torch.device) -> None:
 def _warm_up(call: Call, device: torch.device, run_ms: float) -> int:
     """Get compilation out of the way, and return how many calls fill a run."""
     call()
-    synchronize(device)
     return math.ceil(run_ms / max(mean_ms(call, 1, device), SHORTEST_MS))
 
 

@@ -8,25 +8,29 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # torch's attention itself. `F.scaled_dot_product_attention` may have been pointed elsewhere.
 torch_attention = torch._C._nn.scaled_dot_product_attention
-# torch.backends.cuda has these two behind a Python function.
-flash_enabled = torch._C._get_flash_sdp_enabled
-cudnn_enabled = torch._C._get_cudnn_sdp_enabled
+choose_kernel = torch._fused_sdp_choice  # the value of an `SDPBackend`, from attention's arguments
+function_modes = _get_current_function_mode_stack
+EXPORTED_TENSORS = FakeTensor, FunctionalTensor  # what torch.export runs a model on
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_forward_grad_enabled = torch._C._is_fwd_grad_enabled
 is_in_func_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
-disable_torch_function = torch._C.DisableTorchFunction
 disable_dynamo = torch._disable_dynamo  # `torch.compiler.disable` would import Dynamo at once
+
+# Before torch 2.10 there is only torch's own FlashAttention.
+_flash_implementation = getattr(torch.nn.attention, "current_flash_attention_impl", lambda: None)
 
 _COMPILED_CHILD = "_orig_mod"  # the model's name inside torch.compile's wrapper
 MODULE_CALL = "_call_impl"  # the method of nn.Module that runs `forward`
@@ -47,9 +51,26 @@ def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | Non
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def function_modes_only_set_a_device() -> bool:
-    """Whether each active `TorchFunctionMode` is the one behind `torch.set_default_device`."""
-    return all(type(mode) is DeviceContext for mode in _get_current_function_mode_stack())
+def kernel_settings() -> tuple[bool, bool, bool, tuple[int, ...], str | None]:
+    """Whether torch may use FlashAttention, cuDNN and its memory-efficient kernel; the order in
+    which it tries its kernels; and which FlashAttention it runs, if not its own."""
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        tuple(torch._C._get_sdp_priority_order()),
+        _flash_implementation(),
+    )
+
+
+def script_as_torch_attention(function: Callable[..., Tensor]) -> None:
+    """Have TorchScript compile calls of `function` as calls of torch's attention."""
+    torch.jit._builtins._register_builtin(function, "aten::scaled_dot_product_attention")
+
+
+def current_trace() -> Any:
+    """An object that is new for each of torch.compile's attempts to trace a frame."""
+    return torch._guards.TracingContext.get()
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
@@ -81,4 +102,20 @@ def trace_time(function: _Function) -> _Function:
     `torch.compiler.assume_constant_result` sets the same mark, but imports Dynamo and Triton.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def starts_no_graph(function: _Function) -> _Function:
+    """torch.compile may trace `function` as part of a caller's graph, but begins none at it."""
+    return _run_eagerly(function, callees=eval_frame._FrameAction.DEFAULT)
+
+
+def starts_no_graph_below(function: _Function) -> _Function:
+    """As `starts_no_graph`, and an eager call of `function` begins none in its callees either."""
+    return _run_eagerly(function, callees=eval_frame._FrameAction.SKIP)
+
+
+def _run_eagerly(function: _Function, callees: Any) -> _Function:
+    strategy = eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, callees)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function

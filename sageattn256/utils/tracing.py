@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple, TypeVar
 
-from .torch_private import count_dispatch_modes, is_in_func_transform, is_jit_tracing
+import torch
+
+from .torch_private import count_dispatch_modes, is_in_func_transform, is_jit_tracing, trace_time
 
 _Record = TypeVar("_Record", bound=NamedTuple)
 
@@ -16,3 +18,9 @@ def replaced(record: _Record, **changes: Any) -> _Record:
 def is_recorded() -> bool:
     """Whether a dispatch mode, `torch.jit.trace` or a `torch.func` transform sees each operator."""
     return count_dispatch_modes() > 0 or is_jit_tracing() or is_in_func_transform()
+
+
+@trace_time
+def is_exporting() -> bool:
+    """Some releases of torch.compile trace torch's own function as True."""
+    return torch.compiler.is_exporting()

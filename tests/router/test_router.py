@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from fake_gpu import Host
 from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sageattn256 import UnsupportedError, router, sageattn, scaled_dot_product_attention
 from sageattn256.core.accuracy import relative_error
-from sageattn256.core.recipe import Precision
-from sageattn256.router import Router
+from sageattn256.router import routes
+from sageattn256.router.stats import Stats
 
 
 def qkv(q=(2, 4, 33, 32), k=None, dtype=torch.float32):
@@ -67,13 +69,13 @@ def test_what_only_torch_can_do_goes_to_torch_or_raises_if_strict(
     assert torch.equal(*outs)
     assert outs[0].requires_grad == outs[1].requires_grad
 
-    lenient = Router(always=True)
+    lenient = Host(always=True)
     assert lenient.attend(*tensors, **options) is None
     [(counted, calls)] = lenient.stats.exact.items()
     assert (reason in counted, calls, lenient.stats.quantized) == (True, 1, 0)
     shape = re.escape(str(tuple(tensors[0].shape)))
     with pytest.raises(UnsupportedError, match=f"in a.b .*{reason}.*{shape}"):
-        Router(strict=True).attend(*tensors, **options, layer="a.b")
+        Host(strict=True).attend(*tensors, **options, layer="a.b")
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ def test_tensors_that_want_gradients_are_quantized_while_autograd_is_off():
     q, k, v = (x.requires_grad_() for x in qkv())
     for off in (torch.no_grad, torch.inference_mode):
         with off():
-            assert torch.equal(Router(always=True).attend(q, k, v), sageattn(q, k, v))
+            assert torch.equal(Host(always=True).attend(q, k, v), sageattn(q, k, v))
 
 
 def test_forward_mode_derivatives_and_vmap_go_to_torch(fake_gpu):
@@ -130,23 +132,56 @@ def test_autocast_casts_every_tensor_as_in_torch(fake_gpu):
     assert torch.equal(out, sageattn(q, k, v, attn_mask=bias))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_output_has_the_strides_of_torchs(fake_gpu, order, compiled):
+    torch.compiler.reset()
+    attend = scaled_dot_product_attention
+    attend = torch.compile(attend, backend="eager", fullgraph=True) if compiled else attend
+    x = torch.randn(2, 48, 48, 32).permute(order)
+    assert attend(x, x, x).stride() == F.scaled_dot_product_attention(x, x, x).stride()
+    with sdpa_kernel([SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]):  # a CPU lacks the second
+        torch.compiler.reset()
+        assert attend(x, x, x).stride() == F.scaled_dot_product_attention(x, x, x).stride()
+
+
+def test_in_place_of_the_memory_efficient_kernel_the_heads_merge_by_a_view(fake_gpu, monkeypatch):
+    monkeypatch.setattr(
+        routes, "choose_kernel", lambda *_, **__: SDPBackend.EFFICIENT_ATTENTION.value
+    )
+    q, k, v = qkv()
+    merged = scaled_dot_product_attention(q, k, v).transpose(1, 2).view(2, 33, 128)
+    assert torch.equal(merged, sageattn(q, k, v).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)])
+def test_on_a_gpu_the_output_has_the_strides_of_each_of_torchs_kernels(kernel, order):
+    x = torch.randn(2, 256, 256, 64, device="cuda", dtype=torch.float16).permute(order)
+    with sdpa_kernel([getattr(SDPBackend, kernel), SDPBackend.MATH]):
+        ours, torchs = Host(always=True).attend(x, x, x), F.scaled_dot_product_attention(x, x, x)
+    assert ours.stride() == torchs.stride()
+
+
 def test_a_size_that_torch_runs_faster_is_no_error_even_if_strict(fake_gpu):
-    strict, short = Router(strict=True), qkv(k=(2, 4, 39, 32))
+    strict, short = Host(strict=True), qkv(k=(2, 4, 39, 32))
     assert strict.attend(*short) is None
     assert strict.attend(*qkv()) is not None
     assert (strict.stats.quantized, strict.stats.exact) == (1, {router.SLOWER: 1})
-    assert Router(always=True).attend(*short) is not None
+    assert Host(always=True).attend(*short) is not None
 
 
 def test_a_device_without_the_backend_is_a_reason():
-    lenient = Router(backend="hopper")
+    lenient = Host(backend="hopper")
     assert lenient.attend(*qkv()) is None
     assert lenient.stats.exact == {"unsupported device": 1}
     with pytest.raises(UnsupportedError, match="unsupported device"):
-        Router(backend="hopper", strict=True).attend(*qkv())
+        Host(backend="hopper", strict=True).attend(*qkv())
 
 
-def test_each_reason_is_logged_once(fake_gpu, caplog):
+def test_each_reason_is_logged_once(fake_gpu, caplog, monkeypatch):
+    monkeypatch.setattr("sageattn256.router.stats._unreported", Stats())
     with caplog.at_level(logging.INFO, "sageattn256"):
         for keys in (8, 9, 10):
             scaled_dot_product_attention(*qkv(k=(2, 4, keys, 32)))
@@ -164,12 +199,10 @@ def test_the_public_function_can_take_the_place_of_torchs(monkeypatch):
     assert torch.equal(F.scaled_dot_product_attention(query=q, key=k, value=v), expected)
 
 
-def test_options_reach_sageattn_and_a_precision_overrides_them():
+def test_options_reach_sageattn():
     q, k, v = qkv()
-    fp8 = Router(always=True, pv_dtype="fp8")
+    fp8 = Host(always=True, pv_dtype="fp8")
     assert torch.equal(fp8.attend(q, k, v), sageattn(q, k, v, pv_dtype="fp8"))
-    out = fp8.attend(q, k, v, precision=Precision(pv="fp16"))
-    assert torch.equal(out, sageattn(q, k, v, pv_dtype="fp16"))
     assert fp8.attend(q, k, v, keep_exact="an early step") is None
     assert fp8.stats.exact == {"an early step": 1}
 
@@ -185,18 +218,18 @@ def test_options_reach_sageattn_and_a_precision_overrides_them():
 )
 def test_bad_options_are_refused_at_once(options, error, shown):
     with pytest.raises(error, match=shown):
-        Router(**options)
+        Host(**options)
 
 
 def test_no_count_is_lost_between_threads():
-    shared, tensors = Router(), qkv()
+    shared, tensors = Host(), qkv()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: [shared.attend(*tensors) for _ in range(2000)], range(4)))
     assert shared.stats.exact == {router.NO_GPU: 8000}
 
 
 def test_the_report_gathers_repeated_layers():
-    counted, tensors = Router(always=True), qkv()
+    counted, tensors = Host(always=True), qkv()
     assert str(counted.stats) == "No attention calls yet."
     for block in (0, 1, 2, 5):
         counted.attend(*tensors, layer=f"blocks.{block}.attn")

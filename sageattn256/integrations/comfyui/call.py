@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...router import Rival
+from ...router import Baseline
 
 Attention = Callable[..., Tensor]
+
+HOST = "ComfyUI"
 
 
 def torch_attention() -> Attention:
@@ -63,7 +65,7 @@ class HostCall:
     def exact(self) -> Tensor:
         return torch_attention()(*self._args, **self._kwargs)
 
-    def rival(self) -> Rival:
+    def baseline(self) -> Baseline:
         """What `leave` runs, for the router to time on some or all of the heads."""
         func = self._func
 
@@ -72,4 +74,4 @@ class HostCall:
             layout = {"skip_reshape": True, "skip_output_reshape": True}
             return func(q, k, v, q.size(1), mask=mask, **layout, **grouped)
 
-        return Rival(getattr(func, "__name__", type(func).__name__), run)
+        return Baseline(getattr(func, "__name__", type(func).__name__), run, HOST)

@@ -2,17 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
-from ...router.steps import nearest
+from ...router.steps import Step, nearest
 from .text import text_tokens
-
-
-class Step(NamedTuple):
-    number: int  # from 0
-    steps: int
 
 
 @dataclass

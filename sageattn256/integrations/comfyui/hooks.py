@@ -1,7 +1,7 @@
 """Brings a node every attention call of its model, for as long as that model samples.
 
-ComfyUI's slot for an override is not enough. Some models pass no `transformer_options` to
-attention, a compiled graph does not notice a new override, a later node may overwrite the slot, and
+ComfyUI's option for an override is not enough. Some models pass no `transformer_options` to
+attention, a compiled graph does not notice a new override, a later node may overwrite ours, and
 a guider of two models runs both with the first one's options. So during a sampling the model's
 `apply_model` and ComfyUI's attention function are wrapped too.
 """
@@ -21,8 +21,8 @@ from .call import Attention, HostCall, torch_attention
 from .forward import Forward
 from .layers import calling_module, named_modules
 
-SLOT = "optimized_attention_override"
-KEY = "sageattn256"  # of our callbacks on a ModelPatcher
+OVERRIDE = "optimized_attention_override"  # ComfyUI's key in `transformer_options`
+CALLBACKS = "sageattn256"  # the key of our callbacks on a ModelPatcher
 
 REPLACED = "Not in effect: a later sageattn256 node took this one's place."
 NO_CALLS = (
@@ -55,21 +55,21 @@ class Node(Protocol):
 
     def end_forward(self, forward: Forward) -> None: ...
 
-    def finish(self, obstacle: str | None) -> None:
-        """`obstacle` says why no call arrived, or that the sampling did not end."""
+    def finish(self, failure: str | None) -> None:
+        """`failure` says why no call arrived, or that the sampling did not end."""
 
 
 def attach(model: Any, node: Node) -> Any:
     """A clone of `model`, a ModelPatcher, whose attention calls go to `node`."""
     clone = model.clone()
     options = clone.model_options.setdefault("transformer_options", {})
-    earlier = options.get(SLOT)
+    earlier = options.get(OVERRIDE)
     if isinstance(earlier, _Override):  # or it would quantize what this node keeps exact
         earlier = earlier.earlier
     hook = _Hook(node)
-    options[SLOT] = _Override(earlier, hook)
-    clone.add_callback_with_key("on_pre_run", KEY, hook.pre_run)
-    clone.add_callback_with_key("on_cleanup", KEY, hook.cleanup)
+    options[OVERRIDE] = _Override(earlier, hook)
+    clone.add_callback_with_key("on_pre_run", CALLBACKS, hook.pre_run)
+    clone.add_callback_with_key("on_cleanup", CALLBACKS, hook.cleanup)
     return clone
 
 
@@ -80,17 +80,17 @@ class _Hook:
         self.node = node
         self.names: dict[int, str] = {}  # by the module's id
         self.running: dict[int, ExitStack] = {}  # by the ModelPatcher's id
-        self.obstacle: str | None = None
+        self.failure: str | None = None
 
     def pre_run(self, patcher: Any) -> None:
         if id(patcher) in self.running:
             return
         if not self.running:
-            self.names, self.obstacle = {}, NO_FORWARD
+            self.names, self.failure = {}, NO_FORWARD
             self.node.start()
         undo = self.running[id(patcher)] = ExitStack()
-        if patcher.get_callbacks("on_pre_run", KEY)[-1] != self.pre_run:
-            self.obstacle = REPLACED
+        if patcher.get_callbacks("on_pre_run", CALLBACKS)[-1] != self.pre_run:
+            self.failure = REPLACED
             return
         model = patcher.model
         self.names |= {id(module): name for name, module in named_modules(model.diffusion_model)}
@@ -104,14 +104,14 @@ class _Hook:
             undo.close()
             if not self.running:
                 # ComfyUI cleans up in a `finally`, so an error or an interrupt is still in flight.
-                self.node.finish(STOPPED if sys.exc_info()[0] else self.obstacle)
+                self.node.finish(STOPPED if sys.exc_info()[0] else self.failure)
 
     def _apply_model(
         self, patcher: Any, apply_model: Callable[..., Tensor], /, *args: Any, **kwargs: Any
     ) -> Tensor:
         if patcher.model.current_patcher is not patcher:
             return apply_model(*args, **kwargs)
-        self.obstacle = self.obstacle and NO_CALLS
+        self.failure = self.failure and NO_CALLS
         forward = Forward(
             patcher.model.diffusion_model, dict(zip(_INPUTS, args, strict=False)) | kwargs
         )
@@ -122,7 +122,7 @@ class _Hook:
 
     def locate(self, forward: Forward) -> None:
         """Names the call that has just arrived."""
-        self.obstacle = None
+        self.failure = None
         module = calling_module()
         if id(module) in self.names:
             forward.layer, forward.position = self.names[id(module)], forward.calls
@@ -147,16 +147,16 @@ def _running(state: object) -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class _Override:
-    """What goes in ComfyUI's slot. The override that was there goes first, with us as its function.
+    """Our attention override. One that was set earlier goes first, with ours as its function.
 
-    It may change the inputs, as regional prompts do.
+    The earlier one may change the inputs, as regional prompts do.
     """
 
     earlier: Attention | None
     hook: _Hook | None = None  # whose options these are
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_Override":
-        """Later nodes deep-copy the slot but share the callbacks, and the two must stay a pair."""
+        """Later nodes deep-copy the options but share the callbacks, which must stay with this."""
         return self
 
     # A compiled block is reused for every layer, and could not hold each one's name.
@@ -192,7 +192,7 @@ class _Override:
 
 @functools.cache  # the same function in every sampling, or a compiled model would compile again
 def _with_override(function: Attention) -> Attention:
-    """ComfyUI's attention function with us in its slot, whatever options it is given.
+    """ComfyUI's attention function with our override, whatever options it is given.
 
     torch.compile does notice that a function is another one.
     """
@@ -201,7 +201,7 @@ def _with_override(function: Attention) -> Attention:
     def attention(*args: Any, **kwargs: Any) -> Tensor:
         if isinstance(_current.get(), tuple):
             options = kwargs.get("transformer_options") or {}
-            kwargs["transformer_options"] = options | {SLOT: _Override(options.get(SLOT))}
+            kwargs["transformer_options"] = options | {OVERRIDE: _Override(options.get(OVERRIDE))}
         return function(*args, **kwargs)
 
     return attention
@@ -209,11 +209,11 @@ def _with_override(function: Attention) -> Attention:
 
 def _attention_functions() -> Iterator[tuple[dict[str, Any], str]]:
     """Each model's source imports the function by name, so each has its own reference to it."""
-    reads_slot = torch_attention().__code__  # ComfyUI wraps all of them in the same decorator
+    decorated = torch_attention().__code__  # ComfyUI wraps all of them in the same decorator
     for module in list(sys.modules.values()):
         namespace = getattr(module, "__dict__", {})
         for name in _FUNCTIONS:
-            if getattr(namespace.get(name), "__code__", None) is reads_slot:
+            if getattr(namespace.get(name), "__code__", None) is decorated:
                 yield namespace, name
 
 

@@ -3,8 +3,9 @@
 from torch import nn
 
 from ...profile import Call, Denoiser, Profile, ProfileError
+from ...router.blocks import block_lists
 from .forward import Forward
-from .layers import DENOISER, block_lists, named_modules
+from .layers import DENOISER, named_modules
 
 # diffusers' classes whose calls were compared with ComfyUI's, on small models run in both.
 VERIFIED_ORDER = {
@@ -24,7 +25,7 @@ VERIFIED_ORDER = {
 _FIRST_IN_COMFYUI = {"ZImageTransformer2DModel": "context_refiner"}
 
 
-def describe(model: nn.Module, calls: tuple[Call, ...] = ()) -> Denoiser:
+def identify(model: nn.Module, calls: tuple[Call, ...] = ()) -> Denoiser:
     """ComfyUI's models have no config, so the numbers of their blocks stand for it."""
     return Denoiser(Denoiser.describe(model).class_name, block_lists(model), calls)
 
@@ -49,7 +50,7 @@ class ByName:
     warning = None
 
     def __init__(self, profile: Profile, tuned: Denoiser, model: nn.Module) -> None:
-        found = describe(model)
+        found = identify(model)
         if (found.class_name, found.config) != (tuned.class_name, tuned.config):
             raise _mismatch(
                 tuned,

@@ -2,10 +2,9 @@
 
 from collections import Counter
 
-from ...router.stats import KEPT, LEFT, QUANTIZED, Stats
+from ...router.stats import KEPT, LEFT, QUANTIZED, REFUSED, Stats
+from .call import HOST
 from .hooks import NO_CALLS
-
-HOST = "ComfyUI"
 
 _WORDS = {QUANTIZED: "quantized", KEPT: "exact", LEFT: f"left to {HOST}"}
 
@@ -14,7 +13,8 @@ def summary(stats: Stats) -> str:
     """The gain, then the calls by outcome. No name from a profile is in it: it may become HTML."""
     calls: Counter[tuple[str, str]] = Counter()
     for row in stats.rows():
-        calls[row.outcome.how, row.outcome.detail] += row.calls
+        how = LEFT if row.outcome.how == REFUSED else row.outcome.how
+        calls[how, row.outcome.detail] += row.calls
     if not calls:
         return NO_CALLS
     lines = [
@@ -31,6 +31,5 @@ def _gain(stats: Stats, calls: int) -> str:
         return "No gain: no call was quantized"
     if stats.speedup is None:
         return f"{stats.quantized} of {calls} calls quantized; gain not timed"
-    if stats.speedup < 1:
-        return f"Quantized calls {stats.speedup:.2f}x as fast: {-stats.saved_seconds:.1f} s lost"
-    return f"Quantized calls {stats.speedup:.2f}x as fast: {stats.saved_seconds:.1f} s saved"
+    change = f"{abs(stats.saved_seconds):.1f} s {'more' if stats.speedup < 1 else 'less'}"
+    return f"Quantized calls {stats.speedup:.2f}x as fast: {change} attention time on the GPU"

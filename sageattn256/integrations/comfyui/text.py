@@ -39,7 +39,7 @@ def text_tokens(denoiser: nn.Module, inputs: Mapping[str, Any]) -> slice | None:
     return slice(0, count)
 
 
-def describe_text(denoiser: nn.Module, text: slice | None) -> str:
+def text_note(denoiser: nn.Module, text: slice | None) -> str:
     if text is not None:
         end, count = ("last", -text.start) if text.stop is None else ("first", text.stop)
         return f"Under a density, the text stays dense: the {end} {count} tokens"

@@ -8,21 +8,22 @@ from torch import Tensor
 
 from ...core.recipe import check_options
 from ...profile import Call, Denoiser
+from ...router.steps import Step
 from ...tuning.call import Sdpa
 from ...tuning.measure import Measurer, spread
 from ...tuning.result import TunedProfile, conclude
 from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
 from .call import HostCall
-from .forward import Forward, Step
+from .forward import Forward
 from .hooks import TAKEN, attach
 from .layers import DENOISER
-from .profiles import describe
+from .profiles import identify
 
 
 def tune_comfyui(
     model: Any,
     on_tuned: Callable[[TunedProfile], object],
-    on_obstacle: Callable[[str], object],
+    on_failure: Callable[[str], object],
     max_error: float = DEFAULT_MAX_ERROR,
     *,
     always: bool = False,
@@ -32,19 +33,19 @@ def tune_comfyui(
 ) -> Any:
     """A clone of `model`, a ComfyUI ModelPatcher, that samples exactly and measures every layer.
 
-    After each sampling, `on_tuned` is given the profile, or `on_obstacle` why there is none.
+    After each sampling, `on_tuned` is given the profile, or `on_failure` why there is none.
     The other arguments are `tune`'s.
     """
     check_settings(max_error, samples, always=always, sparse=sparse)
     check_options(backend=backend)
-    tuned = describe(model.get_model_object(DENOISER))
+    tuned = identify(model.get_model_object(DENOISER))
 
     def done(measurer: Measurer, calls: tuple[Call, ...]) -> None:
         denoiser = Denoiser(tuned.class_name, tuned.config, calls)
         on_tuned(conclude(measurer, {DENOISER: denoiser}, max_error, always))
 
     new_measurer = partial(Measurer, backend, capture=False, sparse=sparse)
-    return attach(model, _Tuner(new_measurer, samples, done, on_obstacle))
+    return attach(model, _Tuner(new_measurer, samples, done, on_failure))
 
 
 class _Tuner:
@@ -53,10 +54,10 @@ class _Tuner:
         new_measurer: Callable[[], Measurer],
         samples: int,
         on_measured: Callable[[Measurer, tuple[Call, ...]], object],
-        on_obstacle: Callable[[str], object],
+        on_failure: Callable[[str], object],
     ) -> None:
         self._new_measurer, self._samples = new_measurer, samples
-        self._on_measured, self._on_obstacle = on_measured, on_obstacle
+        self._on_measured, self._on_failure = on_measured, on_failure
         self.start()
 
     def start(self) -> None:
@@ -76,7 +77,7 @@ class _Tuner:
         self._calls[Call(forward.layer, call.q.size(-3), call.q.size(-1))] = None
         # A step cache may skip a chosen step, so a layer's first call from then on is measured.
         step = forward.step or Step(0, 1)
-        due = max(chosen for chosen in spread(step.steps, self._samples) if chosen <= step.number)
+        due = max(chosen for chosen in spread(step.total, self._samples) if chosen <= step.number)
         sample = forward.layer, sdpa.kind, due, tuple(forward.options.get("cond_or_uncond", ()))
         if sample in self._measured:
             self._measurer.count(forward.layer, sdpa, step)
@@ -90,10 +91,10 @@ class _Tuner:
     def end_forward(self, forward: Forward) -> None:
         pass
 
-    def finish(self, obstacle: str | None) -> None:
-        if obstacle is None and self._calls:
+    def finish(self, failure: str | None) -> None:
+        if failure is None and self._calls:
             self._on_measured(self._measurer, tuple(self._calls))
         else:
-            self._on_obstacle(
-                obstacle or f"Nothing to measure: every call needs full precision, or was {TAKEN}."
+            self._on_failure(
+                failure or f"Nothing to measure: every call needs full precision, or was {TAKEN}."
             )

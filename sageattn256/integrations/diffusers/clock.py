@@ -1,49 +1,94 @@
-"""Which step of a generation a pipeline is at. Its scheduler is only read, never changed."""
+"""Which step the generation on this thread is at. Schedulers are only read, never changed.
 
-import inspect
+A model can serve many pipelines, each with a scheduler of its own, and is told of none. So the
+scheduler is looked for among the variables of the functions that are calling the model.
+"""
+
 import math
-import weakref
-from collections.abc import Callable
+import sys
+from dataclasses import dataclass, field
+from inspect import getattr_static
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from ...router.steps import nearest
+from ...router.steps import Step, nearest
+
+_TOLERANCE = 2**-6  # a timestep may have been rounded to bfloat16 twice
+_generations = WeakIdKeyDictionary()  # the latest of each scheduler
 
 
-class Clock:
-    def __init__(self, pipe: Any) -> None:
-        # Users swap a pipeline's scheduler, so it is looked up each time while the pipeline lives.
-        self._pipe: Callable[[], Any] = lambda: None
-        if type(pipe).__weakrefoffset__:
-            self._pipe = weakref.ref(pipe)
-        self._scheduler = pipe.scheduler
-        self._timesteps: Any = None
-        self._first = 0
+@dataclass
+class _Generation:
+    timesteps: Any  # a scheduler makes a new object for each generation
+    opening: list[float | None] = field(default_factory=list)  # the first step's timestep
+    first: int | None = None  # the position in the schedule at which the generation began
+    latest: int = 0
 
-    def read(self, timestep: Any) -> tuple[int, int] | None:
-        """The step and the number of steps, for a denoiser that is given this timestep."""
-        scheduler = self._scheduler = getattr(self._pipe(), "scheduler", self._scheduler)
-        timesteps = getattr(scheduler, "timesteps", None)
-        if timesteps is None:
+
+def running_step(timestep: Any) -> Step | None:
+    """The step of a model that is being given this timestep, or None if that cannot be known."""
+    scheduler = _running_scheduler()
+    if scheduler is None:
+        return None
+    generation = _generations.get(scheduler)
+    if generation is None or generation.timesteps is not scheduler.timesteps:
+        generation = _generations[scheduler] = _Generation(scheduler.timesteps)
+    position, first = getattr(scheduler, "step_index", None), None
+    if position is not None:  # Heun's sampler has an order of 2: two timesteps a step
+        length, order = len(scheduler.timesteps), scheduler.order
+        first = getattr(scheduler, "begin_index", None)
+    else:  # DDIM and its like keep no count, and some pipelines step copies of their scheduler
+        levels = torch.as_tensor(scheduler.timesteps).unique_consecutive().cpu()
+        level = None if timestep is None else float(torch.as_tensor(timestep).max())
+        position, length, order = _position(levels, level), len(levels), 1
+        # A count starts only when the first step ends, however the pipeline scales the timestep.
+        if hasattr(scheduler, "step_index") and generation.opening in ([], [level]):
+            generation.opening = [level]
+            return Step(0, length - (position or 0))
+        if position is None:
             return None
-        if hasattr(scheduler, "step_index"):
-            # Image-to-image skips the schedule's start. Heun's sampler has two entries a step.
-            first, order = getattr(scheduler, "begin_index", 0) or 0, scheduler.order
-            index = first if scheduler.step_index is None else scheduler.step_index
-            return (index - first) // order, math.ceil((len(timesteps) - first) / order)
-        if timestep is None:
-            return None
-        # DDIM and its like keep no count, but their models are given the timestep as it stands.
-        levels = torch.as_tensor(timesteps).unique_consecutive()
-        index = nearest(levels, float(torch.as_tensor(timestep).max()))
-        if timesteps is not self._timesteps or index < self._first:
-            self._timesteps, self._first = timesteps, index
-        return index - self._first, len(levels) - self._first
+    # Video-to-video skips the schedule's start without telling the scheduler.
+    if generation.first is None:
+        generation.first = max(position - len(generation.opening), 0)
+    elif position < generation.latest:  # a loop that runs one schedule again
+        generation.first = position
+    generation.latest, first = position, generation.first if first is None else first
+    return Step((position - first) // order, math.ceil((length - first) / order))
 
 
-def argument_reader(denoiser: nn.Module, name: str) -> Callable[[Any, Any], Any]:
-    """A function that finds this argument of `forward` among a call's, or gives None."""
-    names = list(inspect.signature(type(denoiser).forward).parameters)[1:]
-    return lambda args, kwargs: kwargs.get(name, dict(zip(names, args, strict=False)).get(name))
+def _position(levels: torch.Tensor, level: float | None) -> int | None:
+    """Where a timestep lies in the schedule. Some pipelines divide it by 1,000."""
+    for scaled in () if level is None else (level, 1000 * level):
+        position = nearest(levels, scaled)
+        if math.isclose(float(levels[position]), scaled, rel_tol=_TOLERANCE):
+            return position
+    return None
+
+
+def _running_scheduler() -> Any:
+    """That of the innermost caller that has one: its own object's, else the only one under way."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        variables = frame.f_locals
+        found = _schedulers([variables.get("self")]) or _schedulers(list(variables.values()))
+        if found:
+            running = [scheduler for scheduler in found if not _has_finished(scheduler)]
+            return running[0] if len(running) == 1 else None
+        frame = frame.f_back
+    return None
+
+
+def _schedulers(values: list[Any]) -> list[Any]:
+    """The schedulers among these values, and those of the pipelines among them. Looking runs none
+    of their code."""
+    held = (getattr_static(value, "scheduler", value) for value in values)
+    stepping = (x for x in held if callable(getattr(type(x), "step", None)))
+    found = {id(x): x for x in stepping if getattr_static(x, "timesteps", None) is not None}
+    return list(found.values())
+
+
+def _has_finished(scheduler: Any) -> bool:
+    return (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps)

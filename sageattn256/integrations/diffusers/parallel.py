@@ -15,12 +15,10 @@ import torch
 from torch import Tensor
 
 from ...errors import UnsupportedError
-from ...router import TORCH
+from ...router import TORCH, Caller, attend, scope
+from ...router.request import NO_TOKENS, Span
 from ...router.sdpa import needs_gradients
 from ...utils.tracing import replaced
-from . import scope
-from .layer import Layer
-from .text import NO_TEXT, Span
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 _ENTRY = "_templated_context_parallel_attention"
@@ -58,25 +56,22 @@ def _release(claim: object) -> None:
 @functools.lru_cache(8)
 def _stand_in(original: Callable[..., Any]) -> Callable[..., Any]:
     def attention(*args: Any, forward_op: Callable[..., Any], **kwargs: Any) -> Any:
-        layer = scope.current()
-        if not isinstance(layer, Layer) or forward_op.__name__ not in _TORCH_OPS:
+        caller, handler = scope.claim_call() if forward_op.__name__ in _TORCH_OPS else (None, None)
+        if caller is None or handler is not None:
             return original(*args, forward_op=forward_op, **kwargs)
-        scope.note_call()
+        caller = replaced(caller, request=replaced(caller.request, train=False))
         query, key, value, mask = args[:4]
         if needs_gradients(query, key, value, mask):
             # `forward_op` runs with autograd off and cannot tell, so the router declines it here.
-            q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-            layer.serve(
-                layer.label, replaced(layer.request, train=False), TORCH, q, k, v, *args[3:8]
-            )
+            attend(caller, TORCH, *(x.transpose(1, 2) for x in (query, key, value)), *args[3:8])
         else:
-            forward_op = _quantized_op(layer, forward_op, query.shape[1])
-        return scope.run(scope.DECLINE, original, args, {"forward_op": forward_op, **kwargs})
+            forward_op = _quantized_op(caller, forward_op, query.shape[1])
+        return scope.UNROUTED.run(original, args, {"forward_op": forward_op, **kwargs})
 
     return attention
 
 
-def _quantized_op(layer: Layer, exact_op: Callable[..., Any], share: int) -> Callable[..., Any]:
+def _quantized_op(caller: Caller, exact_op: Callable[..., Any], share: int) -> Callable[..., Any]:
     """`share` is the number of this rank's own tokens."""
 
     def forward_op(
@@ -86,22 +81,23 @@ def _quantized_op(layer: Layer, exact_op: Callable[..., Any], share: int) -> Cal
         q, k, v = (_arrived(x).transpose(1, 2) for x in (query, key, value))
         # The default backend has no log-sum-exp, so on a ring there is nothing to be slower than.
         only_us = return_lse and exact_op.__name__ == _DEFAULT_OP
-        request = replaced(layer.request, always=only_us, return_lse=return_lse, train=False)
+        always = only_us or caller.request.always
+        request = replaced(caller.request, always=always, return_lse=return_lse)
         order = None
-        if request.dense_tokens != NO_TEXT and not return_lse and q.shape[2] == k.shape[2]:
+        if request.dense_tokens != NO_TOKENS and not return_lse and q.shape[2] == k.shape[2]:
             order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
             request = replaced(request, dense_tokens=(0, text))
             q, k, v = (x[:, :, order] for x in (q, k, v))
             options[0] = None if options[0] is None else _reordered(options[0], order)
         # Each rank times its own chunk, with no collective, so the ranks cannot fall out of step.
-        result = layer.serve(layer.label, request, TORCH, q, k, v, *options)
+        result = attend(replaced(caller, request=request), TORCH, q, k, v, *options)
         if result is not None:
             if return_lse:
                 return result[0].transpose(1, 2), result[1].transpose(1, 2)
             return (result if order is None else result[:, :, order.argsort()]).transpose(1, 2)
         if only_us:
             raise UnsupportedError(
-                f"{layer.name} must stay exact, which diffusers' default attention backend cannot"
+                f"{caller.layer} must stay exact, which diffusers' default attention backend cannot"
                 ' do on a ring; call set_attention_backend("_native_cudnn") on the model',
                 "exact attention on a ring",
             )
@@ -117,7 +113,10 @@ def _text_first(tokens: int, share: int, text: Span, device: torch.device) -> tu
     """
     shares = torch.arange(tokens, device=device).tensor_split(round(tokens / share))
     texts = [own[slice(*text)] for own in shares]
-    rest = [own[text[1] :] if text[0] == 0 else own[: text[0]] for own in shares]
+    ends = [slice(*text).indices(len(own)) for own in shares]
+    rest = [
+        x for own, (a, b, _) in zip(shares, ends, strict=True) for x in (own[:a], own[max(a, b) :])
+    ]
     return torch.cat(texts + rest), sum(len(own) for own in texts)
 
 

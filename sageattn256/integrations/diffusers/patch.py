@@ -1,44 +1,76 @@
 """`patch_diffusers`: quantized attention in a pipeline's denoisers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
+from ...ops.sparse import span_of
 from ...profile import Profile, as_profile
-from ...router import USUAL, Request, Router
+from ...router import scope
+from ...router.blocks import Blocks
+from ...router.policy import Policy
+from ...router.request import NO_TOKENS, Span
 from ...router.stats import Stats
-from ...router.steps import Steps, check_density
-from ...utils.torch_private import disable_dynamo
+from ...router.steps import ORDINARY, UNKNOWN_STEP, Step, Steps
+from ...utils.torch_private import disable_dynamo, starts_no_graph
 from . import parallel
-from .clock import Clock, argument_reader
-from .hooks import Interception, denoisers
-from .layer import Layer, TrainingLayer
-from .text import NO_TEXT, Span, text_finder
+from .clock import running_step
+from .hooks import Interception
+from .models import argument_reader, denoisers
+from .text import text_finder
 
-UNKNOWN_STEP = "the scheduler does not tell the step"
+_ADVICE = "keeps attention exact or dense; say the step with `with patch.step(index, count):`"
+
+
+class _Progress(scope.Progress):
+    told = False  # by `Patch.step`
 
 
 class Patch(Interception):
-    """What `patch_diffusers` returns: `stats`, `undo()`, and a context manager that undoes."""
+    """What `patch_diffusers` returns: `stats`, `step()` and `undo()`. As a context, it undoes."""
 
-    def __init__(
-        self, pipe: Any, stats: Stats, layer_for: Callable[[str], Layer], steps: Steps
-    ) -> None:
-        layers: dict[str, Layer] = {}
-        super().__init__(pipe, lambda name: layers.setdefault(name, layer_for(name)))
-        self.stats = stats
+    def __init__(self, pipe: Any, policy: Policy, dense_tokens: Span | None) -> None:
+        self.stats, self._steps = Stats(), policy.steps
+        counted = any(vars(self._steps).values())
+        # By default a bare module has no dense steps, unless `step` says where they are.
+        by_default = self._steps.dense_first_steps is None and not isinstance(pipe, nn.Module)
+        follows_steps = counted or (policy.sparse and by_default)
+        self._progress = _Progress(self._steps.phase(None) if follows_steps else ORDINARY)
+        roots = denoisers(pipe)
+
+        def layer_for(name: str, module: nn.Module) -> scope.Layer:
+            tokens = dense_tokens or NO_TOKENS
+            requests = {phase: policy.request(name, phase, tokens) for phase in scope.PHASES}
+            arguments = name, self.stats, requests, self._progress
+            find_text = text_finder(module) if policy.sparse and dense_tokens is None else None
+            if not follows_steps and find_text is None:
+                return scope.Layer(*arguments)
+            find_phase = _phase_finder(module, self._steps, self.stats) if follows_steps else None
+            return _SteppedLayer(arguments, name in roots, find_phase, find_text)
+
+        super().__init__(pipe, layer_for)
         self._release = parallel.install()
-        clock = None
-        sparse = any(layer.usual.density for layer in layers.values())
-        if _has_scheduler(pipe) and (steps.any_exact or (sparse and steps.dense_first_steps != 0)):
-            clock = Clock(pipe)
-        for name, denoiser in denoisers(pipe).items():
-            own = [layer for path, layer in layers.items() if path.split(".")[0] == name]
-            find_text = text_finder(denoiser) if sparse else None
-            if clock is not None or find_text is not None:
-                layers[name].begin = _step_setter(denoiser, own, clock, steps, find_text)
+
+    @contextmanager
+    def step(self, index: int, count: int) -> Iterator[None]:
+        """Say that this thread is at step `index`, from 0, of `count`, whatever schedulers say."""
+        if not (isinstance(index, int) and isinstance(count, int) and 0 <= index < count):
+            raise ValueError(
+                f"step needs whole numbers, 0 <= index < count; got {index!r}, {count!r}"
+            )
+        progress = self._progress
+        phase, told = progress.phase, progress.told
+        try:
+            progress.enter(self._steps.phase(Step(index, count)))
+            progress.told = True
+            yield
+        finally:
+            progress.enter(phase)
+            progress.told = told
 
     def undo(self) -> None:
         super().undo()
@@ -46,31 +78,59 @@ class Patch(Interception):
         self.stats.retire()
 
 
-def _step_setter(
-    denoiser: nn.Module,
-    layers: list[Layer],
-    clock: Clock | None,
-    steps: Steps,
-    find_text: Callable[[Any, Any], Span] | None,
-) -> Callable[[Any, Any], None]:
-    timestep = argument_reader(denoiser, "timestep")
+class _SteppedLayer(scope.Layer):
+    """A denoiser finds each forward pass's phase and text, for the layers within it. So does an
+    attention layer that runs eagerly outside any denoiser, as when blocks are called alone."""
 
-    @disable_dynamo  # a graph that held the step's number would serve that step alone
-    def begin(args: Any, kwargs: Any) -> None:
-        why_exact, dense = None, False
-        if clock is not None and (now := clock.read(timestep(args, kwargs))) is not None:
-            why_exact, dense = steps.why_exact(*now), steps.is_dense(*now)
-        elif clock is not None:
-            why_exact, dense = UNKNOWN_STEP if steps.any_exact else None, True
-        text = NO_TEXT if find_text is None else find_text(args, kwargs)
-        for layer in layers:
-            layer.enter_step(why_exact, dense, text)
+    progress: _Progress
 
-    return begin
+    def __init__(
+        self,
+        arguments: tuple,
+        is_denoiser: bool,
+        find_phase: Callable[[Any, Any], str] | None,
+        find_text: Callable[[Any, Any], Span] | None,
+    ) -> None:
+        super().__init__(*arguments)
+        self._is_denoiser, self._find_phase, self._find_text = is_denoiser, find_phase, find_text
+
+    @starts_no_graph
+    def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._is_denoiser:
+            begins = scope.thread.layer is not self
+        else:
+            begins = not is_dynamo_compiling() and scope.thread.layer is None
+        if not begins or (self._find_text is None and self.progress.told):
+            return super().run(function, args, kwargs)
+        before = self.progress.phase, scope.thread.text
+        try:
+            self._begin(args, kwargs)
+            return super().run(function, args, kwargs)
+        finally:
+            self._enter(*before)
+
+    @disable_dynamo  # a graph that held the step would serve that step alone
+    def _begin(self, args: Any, kwargs: Any) -> None:
+        phase = self.progress.phase
+        if self._find_phase is not None and not self.progress.told:
+            phase = self._find_phase(args, kwargs)
+        self._enter(phase, NO_TOKENS if self._find_text is None else self._find_text(args, kwargs))
+
+    @disable_dynamo
+    def _enter(self, phase: str, text: Span) -> None:
+        self.progress.enter(phase)
+        scope.thread.text = text
 
 
-def _has_scheduler(pipe: Any) -> bool:
-    return getattr(pipe, "scheduler", None) is not None
+def _phase_finder(module: nn.Module, steps: Steps, stats: Stats) -> Callable[[Any, Any], str]:
+    timestep = argument_reader(module, "timestep")
+
+    def find(args: Any, kwargs: Any) -> str:
+        if (step := running_step(timestep(args, kwargs))) is None:
+            stats.log_once(UNKNOWN_STEP, warn=True, message=_ADVICE)
+        return steps.phase(step)
+
+    return find
 
 
 def patch_diffusers(
@@ -81,8 +141,10 @@ def patch_diffusers(
     profile: Profile | str | os.PathLike[str] | None = None,
     exact_first_steps: int = 0,
     exact_last_steps: int = 0,
+    exact_blocks: str | None = None,
     density: float | None = None,
     dense_first_steps: int | None = None,
+    dense_tokens: slice | None = None,
     train: bool = False,
     **sageattn_options: str | None,
 ) -> Patch:
@@ -92,56 +154,26 @@ def patch_diffusers(
 
     Args:
         always: quantize also where torch is faster, as on a CPU or with few tokens.
-        strict: raise UnsupportedError for a call that cannot be quantized.
+        strict: raise for a call that cannot be quantized.
         profile: each layer's precision from `tune`, or the path of a saved one.
         exact_first_steps, exact_last_steps: steps of each generation that stay exact.
+        exact_blocks: blocks that stay exact, as in "0, 47-49" or "single_transformer_blocks.3".
         density: as in `sageattn`, for self-attention where that is faster.
         dense_first_steps: steps of each generation without it; the first fifth by default.
+        dense_tokens: tokens that are computed in full under a density; the text by default.
         train: also quantize calls that need gradients, where forward plus backward is faster.
         sageattn_options: `backend`, `qk_dtype`, `pv_dtype` and `pv_accum_dtype` of `sageattn`.
     """
-    router = Router(always=always, strict=strict, stats=Stats(), **sageattn_options)
-    steps = Steps(exact_first_steps, exact_last_steps, dense_first_steps)
-    densities: dict[str, float] = {}
+    models = denoisers(pipe)
     if profile is not None:
-        router.refuse_precision_options()
         profile = as_profile(profile)
-        profile.check(denoisers(pipe))
-        densities = profile.densities
-    _check_together(pipe, steps, density, densities, train)
-    for_all = USUAL if density is None else Request(density=check_density(density))
-
-    def layer_for(name: str) -> Layer:
-        usual = for_all
-        if profile is not None:
-            precision, why_exact = profile.choice(name)
-            own_density = check_density(densities.get(name, density))
-            usual = Request(precision, why_exact, density=own_density)
-        return (TrainingLayer if train else Layer)(name, router, usual)
-
-    return Patch(pipe, router.stats, layer_for, steps)
-
-
-def _check_together(
-    pipe: Any, steps: Steps, density: float | None, densities: dict[str, float], train: bool
-) -> None:
-    """Raise for an argument that would be ignored beside the others."""
-    if not isinstance(train, bool):
-        raise TypeError(f"train must be True or False, got {train!r}")
-    counted = ", ".join(f"{name}={count}" for name, count in vars(steps).items() if count)
-    sparse = densities or check_density(density) is not None
-    if train and (counted or sparse):
-        given = counted or (f"density={density}" if density else "a profile with densities")
-        raise ValueError(f"train=True has neither steps nor sparse gradients, got {given}")
-    if counted and not _has_scheduler(pipe):
-        raise ValueError(
-            f"{counted} needs a pipeline, whose scheduler tells the step;"
-            f" got a {type(pipe).__name__} without one"
-        )
-    if density is not None and densities:
-        raise ValueError(
-            f"the profile sets every layer's density, so density={density} would do nothing;"
-            " pass one or the other"
-        )
-    if steps.dense_first_steps is not None and density is None and not densities:
-        raise ValueError(f"dense_first_steps={steps.dense_first_steps} needs a density")
+    steps = Steps(exact_first_steps, exact_last_steps, dense_first_steps)
+    blocks = () if exact_blocks is None else Blocks(exact_blocks, models)
+    flags = {"always": always, "strict": strict, "train": train}
+    policy = Policy(steps, blocks, profile, density, **flags, **sageattn_options)
+    if profile is not None:
+        profile.check(models)
+    for name, given in (("dense_first_steps", dense_first_steps), ("dense_tokens", dense_tokens)):
+        if given is not None and density is None and not policy.sparse:
+            raise ValueError(f"{name}={given} needs a density")
+    return Patch(pipe, policy, None if dense_tokens is None else span_of(dense_tokens))

@@ -9,7 +9,8 @@ from typing import Any
 from ... import backends
 from ...profile import Call
 from ...tuning.call import Kind, Sdpa
-from .hooks import denoisers, intercept
+from .hooks import intercept
+from .models import denoisers
 
 # A layer may make calls of several kinds, such as one for text and one for an image prompt.
 Site = tuple[str, Kind]

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .clock import argument_reader
-
-Span = tuple[int | None, int | None]  # a slice's ends
-NO_TEXT: Span = (0, 0)
+from ...router.request import Span
+from .models import argument_reader
 
 
 def _length(states: Tensor) -> int:

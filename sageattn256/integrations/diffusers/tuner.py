@@ -17,7 +17,8 @@ from ...tuning.layer import Layer
 from ...tuning.measure import Measurer, spread
 from ...tuning.result import TunedProfile, conclude
 from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
-from .hooks import denoisers, intercept
+from .hooks import intercept
+from .models import denoisers
 from .survey import Site, survey
 from .text import text_finder
 

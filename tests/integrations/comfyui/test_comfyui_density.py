@@ -61,7 +61,7 @@ def test_a_profile_gives_each_layer_its_own():
 @pytest.mark.parametrize(
     ("options", "report"),
     [
-        ({"density": 0.4}, "every step was a dense one"),
+        ({"density": 0.4}, "every step was dense"),
         ({"density": 1.0, "dense_first_steps": 3}, "dense_first_steps does nothing"),
     ],
 )
@@ -72,7 +72,7 @@ def test_a_setting_without_effect_is_reported(options, report):
 
 def test_an_unknown_step_stays_dense():
     model, texts = patched(density=0.4)
-    assert torch.equal(model.forward(body), sageattn(*QKV)) and "tell the step" in texts[0]
+    assert torch.equal(model.forward(body), sageattn(*QKV)) and "step is not known" in texts[0]
 
 
 @pytest.mark.parametrize(

@@ -6,14 +6,22 @@ from threading import Barrier
 
 import pytest
 import torch
-from comfyui_stand_in import OWN, TORCH, Block, Model, attention_module, reading_the_slot, stand_in  # noqa: F401
+from comfyui_stand_in import (  # noqa: F401
+    OWN,
+    SLOT,
+    TORCH,
+    Block,
+    Model,
+    attention_module,
+    reading_the_slot,
+    stand_in,
+)
 
 from sageattn256 import sageattn
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
-from sageattn256.integrations.comfyui import SLOT, patch_comfyui, summary
+from sageattn256.integrations.comfyui import patch_comfyui, summary
 from sageattn256.profile import Call, Denoiser, Profile, ProfileError
-from sageattn256.router import Router
 from sageattn256.router.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
 
 
@@ -184,10 +192,10 @@ def test_a_graph_that_was_compiled_without_the_node_is_not_reused(monkeypatch):
 
 
 def test_the_router_times_comfyuis_function(monkeypatch):
-    rivals = []
-    monkeypatch.setattr(Router, "attend", lambda *args, rival, **kwargs: rivals.append(rival))
+    baselines, attend = [], "sageattn256.integrations.comfyui.patch.attend"
+    monkeypatch.setattr(attend, lambda _, baseline, *args, **kwargs: baselines.append(baseline))
     patched().forward(calls(hnd()))
-    (name, run), (q, k, v) = rivals[0], hnd(4, 2)
+    (name, run, _), (q, k, v) = baselines[0], hnd(4, 2)
     assert name == "attention_own" and run(q, k, v, None, False) is OWN
     args, kwargs = attention_module.own_calls[-1]
     assert args[3] == 4 and kwargs["skip_reshape"] and kwargs["enable_gqa"]
@@ -227,9 +235,9 @@ def test_the_report_leads_with_the_gain():
         (40, QUANTIZED, "mma int8/int8/fp32", 1.6, 30.0),
     ):
         for _ in range(count):
-            next(stats.tallies(Outcome((1, 2, 9, 32), 9, *outcome))["<b>"])
+            stats.add("<b>", Outcome((1, 2, 9, 32), 9, *outcome))
     assert summary(stats).splitlines() == [
-        "Quantized calls 1.60x as fast: 1.2 s saved",
+        "Quantized calls 1.60x as fast: 1.2 s less attention time on the GPU",
         "40 quantized: mma int8/int8/fp32",
         "2 exact: early step",
         "3 left to ComfyUI: ComfyUI is faster at this size",
@@ -274,7 +282,7 @@ def test_chosen_steps_stay_exact(first, last, exact, schedule):
 def test_an_unknown_step_stays_exact():
     model = patched(exact_last_steps=1)
     assert model.forward(calls(hnd())) == [TORCH]
-    assert "does not tell the step" in summary(model.reports[0])
+    assert "the step is not known" in summary(model.reports[0])
 
 
 @pytest.mark.parametrize("asked", [{"exact_first_steps": 1}, {"exact_blocks": "5"}])

@@ -167,10 +167,6 @@ def test_a_compiled_model_does_not_disturb_a_thread_that_starts_while_it_runs(co
         out = torch.compile(model, fullgraph=True, backend=backend)(x)
         graph_done.set()
         assert torch.equal(futures[0].result(), out)
-    assert (
-        torch.nn.functional.scaled_dot_product_attention
-        is torch._C._nn.scaled_dot_product_attention
-    )
 
 
 def test_counting_survives_inductor():

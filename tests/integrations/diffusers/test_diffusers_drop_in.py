@@ -17,8 +17,8 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.overrides import TorchFunctionMode
 
 from sageattn256 import patch_diffusers, sageattn, scaled_dot_product_attention
-from sageattn256.integrations.diffusers import scope
-from sageattn256.integrations.diffusers.layer import BYPASSED
+from sageattn256.router import scope
+from sageattn256.router.scope import BYPASSED
 
 TORCHS = F.scaled_dot_product_attention
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
@@ -36,6 +36,7 @@ class Attention(nn.Module):
 @pytest.fixture(autouse=True)
 def torchs_function_is_put_back(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", TORCHS)
+    monkeypatch.setattr(scope, "_calling_in_graphs", set())
 
 
 @pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
@@ -134,14 +135,14 @@ def test_deleting_a_model_frees_it_at_once_even_while_its_patch_is_kept(options,
         gc.enable()
 
 
-@pytest.mark.parametrize("patched", [True, False])
-def test_a_replica_runs_its_own_weights(patched):
+@pytest.mark.parametrize("duplicate", [nn.Module._replicate_for_data_parallel, copy.copy])
+def test_a_replica_runs_its_own_weights(duplicate):
     model = Attention()
     with patch_diffusers(model, always=True):
-        replica = model._replicate_for_data_parallel() if patched else copy.copy(model)
+        replica = duplicate(model)
         replica._modules = {"project": nn.Linear(32, 32).requires_grad_(False)}
         tensors = 3 * [replica.project(X)]
-        assert torch.equal(replica(X), (sageattn if patched else TORCHS)(*tensors))
+        assert torch.equal(replica(X), sageattn(*tensors))
     assert torch.equal(replica(X), TORCHS(*tensors))
 
 
@@ -170,8 +171,6 @@ def test_undoing_one_patch_never_takes_context_parallelism_from_another():
     def entry():
         return attention_dispatch._templated_context_parallel_attention
 
-    for _ in range(20):  # such patches are freed, and later ones take their addresses
-        patch_diffusers(Attention())
     with patch_diffusers(Attention()):
         ours = entry()
         for _ in range(20):
@@ -192,7 +191,7 @@ def test_a_layer_that_calls_flex_attention_is_reported(compiled):
     with patch_diffusers(model, always=True) as patch:
         (torch.compile(model, fullgraph=True, backend="eager") if compiled else model)(X)
     assert (patch.stats.quantized, patch.stats.exact) == (2, {BYPASSED: 1})
-    assert scope.current() is None
+    assert scope.thread.layer is None
 
 
 def test_so_is_a_model_that_calls_it_between_its_layers_and_by_another_name():

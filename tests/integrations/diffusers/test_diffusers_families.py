@@ -13,7 +13,7 @@ from sageattn256.bench.families import Family
 from sageattn256.bench.settings import Settings
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.integrations.diffusers.hooks import intercept
-from sageattn256.router import NO_GPU
+from sageattn256.router import NO_GPU, scope
 
 CPU = Settings(torch.device("cpu"))
 
@@ -66,7 +66,7 @@ FULL_SIZE = {
 
 @pytest.mark.parametrize("name", FULL_SIZE)
 def test_the_benchmarks_models_make_the_published_calls(name, monkeypatch):
-    [size] = [size for size in models.STEPS if size.name == name]
+    [size] = [size for size in models.CASES if size.name == name]
     # Ideogram turns autocast off for a moment, and the meta device has none.
     monkeypatch.setattr(torch, "autocast", lambda **_: contextlib.nullcontext())
     seen = {}
@@ -86,8 +86,8 @@ def test_the_benchmarks_models_make_the_published_calls(name, monkeypatch):
 def test_the_benchmark_keeps_its_other_rows_when_a_model_fails():
     some = {name: TINY[name] for name in ("Flux", "Wan 14B")}
     steps = [
-        models.Step("missing", Family("NoSuchModel", TINY["Flux"].inputs), 4, 8, 1),
-        *(models.Step(name, family, 4, 8, 1) for name, family in some.items()),
+        models.Case("missing", Family("NoSuchModel", TINY["Flux"].inputs), 4, 8, 1),
+        *(models.Case(name, family, 4, 8, 1) for name, family in some.items()),
     ]
     failed, *rows = json.loads(json.dumps(list(models.measure(CPU, steps))))
     assert "NoSuchModel" in failed["error"]
@@ -105,7 +105,7 @@ def test_the_benchmarks_rows_are_chosen_by_pattern():
         ("Flux", True),
         ("Aura", True),
     ]
-    assert models.matching([]) == list(models.STEPS)
+    assert models.matching([]) == list(models.CASES)
 
 
 def test_the_benchmark_resolves_one_percent_on_a_host_that_drifts_and_stalls():
@@ -129,9 +129,9 @@ def test_the_benchmarks_torch_side_runs_without_the_patch():
 
     def inputs(model, side, text):
         layer = model.transformer_blocks[0].attn
-        layer.register_forward_pre_hook(lambda *_: seen.append("forward" in vars(layer)))
+        layer.register_forward_pre_hook(lambda *_: seen.append(scope.thread.layer is not None))
         return TINY["Flux"].inputs(model, side, text)
 
     family = replace(TINY["Flux"], inputs=inputs)
-    list(models.measure(CPU, [models.Step("Flux", family, 4, 8, 2)]))
+    list(models.measure(CPU, [models.Case("Flux", family, 4, 8, 2)]))
     assert seen == [False, True, True, False, False, True]

@@ -14,6 +14,7 @@ from sageattn256 import UnsupportedError, patch_diffusers
 from sageattn256.core.accuracy import relative_error
 from sageattn256.profile import Profile
 from sageattn256.router import run
+from sageattn256.utils.torch_private import torch_attention
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback device")
 
@@ -47,7 +48,7 @@ def marking_text(q, k, v, *_, density, dense_tokens, **__):
     """Exact attention in which the tokens that are to stay dense count for much more."""
     v = v.clone()
     v[:, :, dense_tokens] *= 10
-    return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+    return torch_attention(q, k, v)
 
 
 def work(rank, folder):

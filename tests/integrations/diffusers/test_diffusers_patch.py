@@ -20,9 +20,10 @@ from sageattn256 import (
     scaled_dot_product_attention,
 )
 from sageattn256.core.recipe import Precision
-from sageattn256.integrations.diffusers.hooks import denoisers, intercept
+from sageattn256.integrations.diffusers.hooks import intercept
+from sageattn256.integrations.diffusers.models import denoisers
 from sageattn256.profile import CHOSEN_EXACT, NOT_TUNED, Profile, ProfileError
-from sageattn256.router import call
+from sageattn256.router import routes, workload
 
 TORCHS = F.scaled_dot_product_attention
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
@@ -45,21 +46,24 @@ def test_only_the_denoisers_are_patched_and_only_while_they_run():
         assert all(
             torch.equal(other(X), exact()) for other in (pipe.vae, pipe.text_encoder, Block())
         )
-        assert F.scaled_dot_product_attention is TORCHS
     assert list(denoisers(pipe)) == names
     assert (patch.stats.quantized, patch.stats.exact) == (5, {})
 
 
 def test_undo_leaves_no_trace_and_can_be_repeated():
     model, inputs = tiny("Flux")
-    before = [set(vars(module)) for module in model.modules()]
+
+    def attributes():
+        return [(set(vars(module)), dict(vars(type(module)))) for module in model.modules()]
+
+    before = attributes()
     signature = inspect.signature(model.forward)
     patch = patch_diffusers(model, always=True)
     assert inspect.signature(model.forward) == signature
     patch.undo()
     patch.undo()
     step(model, inputs)
-    assert [set(vars(module)) for module in model.modules()] == before
+    assert attributes() == before and F.scaled_dot_product_attention is TORCHS
     assert patch.stats.quantized == 0
 
 
@@ -84,7 +88,7 @@ def test_an_exception_in_the_model_restores_torch_and_keeps_the_patch(error):
     with patch_diffusers(model, always=True):
         with pytest.raises(error):
             model(X)
-        assert F.scaled_dot_product_attention is TORCHS
+        assert torch.equal(Block()(X), exact())
         model.before = None
         assert torch.equal(model(X), quantized())
 
@@ -186,6 +190,66 @@ def test_a_handler_learns_the_layer_and_may_call_torch_itself():
     assert layers == [("unet.0", (None, 0.0, False, None, False))]
 
 
+@pytest.mark.parametrize(
+    ("blocks", "exact_layers"),
+    [
+        (
+            "0",
+            {
+                f"{m}.{b}transformer_blocks.0"
+                for m in ("transformer", "transformer_2")
+                for b in ("", "single_")
+            },
+        ),
+        (
+            "single_transformer_blocks.1",
+            {f"transformer{n}.single_transformer_blocks.1" for n in ("", "_2")},
+        ),
+        (
+            "transformer_2.single_transformer_blocks.0-1",
+            {f"transformer_2.single_transformer_blocks.{i}" for i in (0, 1)},
+        ),
+    ],
+)
+def test_exact_blocks(blocks, exact_layers):
+    (first, inputs), (second, _) = tiny("Flux", side=4), tiny("Flux", side=4)
+    pipe = SimpleNamespace(transformer=first, transformer_2=second)
+    with patch_diffusers(pipe, always=True, exact_blocks=blocks) as patch:
+        step(first, inputs), step(second, inputs)
+    kept = {row.layer for row in patch.stats.rows() if row.outcome.detail == "in exact_blocks"}
+    assert kept == {f"{block}.attn" for block in exact_layers}
+    assert patch.stats.quantized == 6 - len(kept)
+
+
+def test_compiled_blocks_keep_their_own_choice():
+    torch.compiler.reset()
+    model, inputs = tiny("Ideogram 4", side=4, num_layers=4)
+    with patch_diffusers(model, always=True, exact_blocks="1-2") as patch:
+        expected = step(model, inputs)
+        model.compile_repeated_blocks(fullgraph=True, backend="eager")
+        assert torch.equal(step(model, inputs), expected)
+    assert patch.stats.quantized == 4
+
+
+@pytest.mark.parametrize(
+    ("blocks", "shown"),
+    [("2", "'2'.*single_transformer_blocks.0-1"), ("a.0", "'a.0'"), ([0], r"\[0\]")],
+)
+def test_blocks_that_the_model_lacks_are_refused(blocks, shown):
+    with pytest.raises((ValueError, TypeError), match=shown):
+        patch_diffusers(tiny("Flux")[0], exact_blocks=blocks)
+
+
+def test_stats_can_be_reset():
+    model = Block()
+    with patch_diffusers(model, always=True) as patch:
+        model(X)
+        patch.stats.reset()
+        assert str(patch.stats) == "No attention calls yet."
+        model(X)
+        assert patch.stats.quantized == 1
+
+
 class TestRepeatedCalls:
     class Attention(torch.nn.Module):
         def forward(self, *args, **kwargs):
@@ -213,7 +277,9 @@ class TestRepeatedCalls:
         assert len(fake_gpu.timed) == 2
 
     def test_so_is_one_on_another_device(self, monkeypatch):
-        monkeypatch.setattr(call, "_target", lambda at, _: call.Target(obstacle=reasons[at.type]))
+        monkeypatch.setattr(
+            workload, "_on_gpu", lambda target, at: target._replace(refusal=reasons[at.type])
+        )
         reasons, model = {"cpu": None, "meta": "no kernels"}, self.Attention()
         with patch_diffusers(model) as patch:
             for x in (X, X, X.to("meta")):
@@ -254,27 +320,14 @@ class TestRepeatedCalls:
                         self[index]()
                 F.scaled_dot_product_attention(X, X, X)
 
-        asked = mock.Mock(wraps=call._target)
-        monkeypatch.setattr(call, "_target", asked)
+        asked = mock.Mock(wraps=routes.find_target)
+        monkeypatch.setattr(routes, "find_target", asked)
         model = Model([self.Attention(), self.Attention()])
         with patch_diffusers(model) as patch:
             for layers in ([0, 1], [1], [1, 1, 0], [], [1]):
                 model(layers)
         counts = {row.layer: row.calls for row in patch.stats.rows()}
         assert (counts, asked.call_count) == ({"model.0": 2, "model.1": 5, "model": 5}, 1)
-
-    def test_a_unets_call_is_found_in_the_memo_without_asking_the_router(self, fake_gpu):
-        model, x = self.Attention(), X.half()
-
-        def spy(name):
-            real = getattr(router.Router, name)
-            return mock.patch.object(router.Router, name, autospec=True, side_effect=real)
-
-        with spy("serve") as served, spy("_decide") as decided, patch_diffusers(model) as patch:
-            for attend in 3 * (model, scaled_dot_product_attention):
-                attend(x, x, x, attn_mask=None, dropout_p=0.0, is_causal=False)
-        assert (served.call_count, decided.call_count) == (1, 2)
-        assert patch.stats.exact == {router.SLOWER: 3}
 
     def test_none_is_lost_between_threads(self):
         model = self.Attention()

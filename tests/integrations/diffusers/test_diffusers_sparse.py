@@ -5,12 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
+from diffusers import FlowMatchEulerDiscreteScheduler
+from fake_gpu import Host
 from more_models import NAMES, any_model
 from tiny_models import Block, step, tiny
 
 from sageattn256 import patch_diffusers, sageattn
 from sageattn256.ops import forward
-from sageattn256.router import SLOWER, Router
+from sageattn256.router import SLOWER
 
 X = torch.randn(1, 1, 600, 32, generator=torch.Generator().manual_seed(0))
 # These have their text in cross-attention, or a mask that rules `density` out.
@@ -42,11 +44,12 @@ def test_a_bare_module_is_sparse_from_its_first_call(compiled):
 
 @pytest.mark.parametrize(("first", "dense"), [(None, 2), (0, 0), (3, 3)])
 def test_the_first_steps_are_dense(kernel, first, dense):
-    scheduler = SimpleNamespace(timesteps=range(10), order=1, step_index=None)
+    scheduler = FlowMatchEulerDiscreteScheduler()
+    scheduler.set_timesteps(10)
     pipe = SimpleNamespace(transformer=Block(), scheduler=scheduler)
     with patch_diffusers(pipe, always=True, density=0.2, dense_first_steps=first):
-        for scheduler.step_index in range(10):
-            pipe.transformer(X)
+        for timestep in scheduler.timesteps:
+            scheduler.step(pipe.transformer(X), timestep, X)
     assert asked(kernel, "density") == dense * [None] + (10 - dense) * [0.2]
 
 
@@ -61,7 +64,7 @@ def test_the_first_steps_are_dense(kernel, first, dense):
 )
 def test_density_is_used_only_where_it_is_the_fastest_way(fake_gpu, kernel, dense, sparse, shown):
     fake_gpu.speedup, fake_gpu.sparse_speedup = dense, sparse
-    router = Router()
+    router = Host()
     router.attend(X, X, X, density=0.2)
     assert str(router.stats).endswith(shown)
     assert (0.2 in asked(kernel, "density")) == ("density" in shown)
@@ -77,7 +80,7 @@ def test_density_is_used_only_where_it_is_the_fastest_way(fake_gpu, kernel, dens
     ],
 )
 def test_a_call_that_cannot_be_sparse_is_quantized_and_says_why(fake_gpu, keys, options, shown):
-    router = Router()
+    router = Host()
     assert router.attend(X, X[:, :, :keys], X[:, :, :keys], **options, density=0.2) is not None
     assert str(router.stats).endswith(shown)
 
@@ -94,6 +97,26 @@ def test_a_joint_models_text_stays_dense(kernel, name):
     is_text = (kernel.call_args.args[0].v == before).all(-1)[0, 0]
     dense = range(len(is_text))[sparse.dense_start : sparse.dense_stop]
     assert list(dense) == is_text.nonzero().flatten().tolist() != []
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_dense_tokens_take_the_place_of_the_text(kernel, compiled):
+    torch.compiler.reset()
+    model, inputs = tiny("Flux")
+    if compiled:
+        model.compile(fullgraph=True, backend="eager")
+    with patch_diffusers(model, always=True, density=0.2, dense_tokens=slice(-40, -8)):
+        step(model, inputs)
+    assert (asked(kernel, "dense_start"), asked(kernel, "dense_stop")) == (3 * [-40], 3 * [-8])
+
+
+def test_a_bare_module_that_is_told_its_steps_has_dense_ones(kernel):
+    model = Block()
+    with patch_diffusers(model, always=True, density=0.2) as patch:
+        for index in range(6):
+            with patch.step(index, 6):
+                model(X)
+    assert asked(kernel, "density") == 2 * [None] + 4 * [0.2]
 
 
 def test_compiled_blocks_follow_the_prompts_length():
@@ -113,7 +136,8 @@ def test_compiled_blocks_follow_the_prompts_length():
         ({"density": 0}, "got 0"),
         ({"density": "0.2"}, "got '0.2'"),
         ({"dense_first_steps": 0}, "dense_first_steps=0 needs a density"),
-        ({"density": 0.2, "dense_first_steps": 2}, "dense_first_steps=2 needs a pipeline"),
+        ({"dense_tokens": slice(4)}, "dense_tokens=slice.None, 4, None. needs a density"),
+        ({"density": 0.2, "dense_tokens": 77}, "got 77"),
         ({"density": 0.2, "train": True}, "density=0.2"),
     ],
 )

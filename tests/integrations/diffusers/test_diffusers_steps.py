@@ -1,16 +1,23 @@
 """`exact_first_steps` and `exact_last_steps`, with diffusers' real schedulers."""
 
+import copy
+import multiprocessing
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+from tiny_models import tiny
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from sageattn256 import patch_diffusers, sageattn
-from sageattn256.integrations.diffusers.patch import UNKNOWN_STEP
-from sageattn256.router.steps import EARLY, LATE, Steps
+from sageattn256.integrations.diffusers.models import denoisers
+from sageattn256.router import scope
+from sageattn256.router.steps import EARLY, LATE, UNKNOWN_STEP, Steps
 
 X = torch.randn(1, 2, 20, 32, generator=torch.Generator().manual_seed(0))
 QUANTIZED = sageattn(X, X, X)
@@ -63,7 +70,7 @@ def test_a_compiled_denoiser_needs_a_graph_for_each_kind_of_step_and_not_for_eac
     pipe = Pipeline(unet=unet, scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
     with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=2):
         assert [pipe(7), pipe(5)] == ["eeqqqee", "eeqee"]
-    assert compiler.frame_count == 3
+    assert compiler.frame_count == 2
 
 
 def test_a_step_that_cannot_be_told_stays_exact():
@@ -75,15 +82,200 @@ def test_a_step_that_cannot_be_told_stays_exact():
 
 @pytest.mark.parametrize(
     ("steps", "shown"),
-    [(2, "exact_first_steps=2 needs a pipeline"), (-1, "got -1"), (0.2, "got 0.2")],
+    [(-1, "got -1"), (0.2, "got 0.2")],
 )
 def test_steps_that_would_be_ignored_are_refused(steps, shown):
     model = Denoiser()
     with pytest.raises(ValueError, match=shown):
         patch_diffusers(model, exact_first_steps=steps)
-    assert "forward" not in vars(model)
+    assert vars(model).keys() == vars(Denoiser()).keys()
 
 
 def test_the_first_fifth_of_the_steps_is_dense_by_default():
     dense = [sum(Steps().is_dense(i, total) for i in range(total)) for total in (4, 15, 50)]
     assert dense == [1, 3, 10]
+
+
+def letters_of(pipe, **arguments):
+    """Runs a real pipeline, and spells its denoiser's forward passes on this thread."""
+    letters, thread = [], threading.get_ident()
+
+    def note(*_):
+        if threading.get_ident() == thread:
+            letters.append("e" if scope.claim_call()[0].request.keep_exact else "q")
+
+    pipe.set_progress_bar_config(disable=True)
+    [denoiser] = denoisers(pipe).values()
+    with denoiser.register_forward_pre_hook(note):
+        pipe(**arguments, output_type="latent")
+    return "".join(letters)
+
+
+def flux_pipeline():
+    model, _ = tiny("Flux", num_layers=1, num_single_layers=1, guidance_embeds=False)
+    pipe = diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), *5 * [None], model)
+    prompt = {"prompt_embeds": torch.randn(1, 8, 16), "pooled_prompt_embeds": torch.randn(1, 16)}
+    pipe.set_progress_bar_config(disable=True)
+    return pipe, prompt | {"height": 64, "width": 64}
+
+
+def wan_parts():
+    vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
+    parts = {"tokenizer": None, "text_encoder": None, "vae": vae.eval()}
+    return parts, {"prompt_embeds": torch.randn(1, 8, 16), "height": 16, "width": 16}
+
+
+@pytest.mark.parametrize("patched", ["pipeline", "model"])
+def test_a_servers_requests_each_have_their_own_scheduler_and_thread(patched):
+    base, prompt = flux_pipeline()
+    together = threading.Barrier(2, timeout=60)
+
+    def request(steps):
+        pipe = type(base).from_pipe(
+            base, scheduler=base.scheduler.from_config(base.scheduler.config)
+        )
+
+        def in_step(pipe, index, timestep, tensors):
+            if index < 4:
+                together.wait()
+            return tensors
+
+        return letters_of(pipe, **prompt, num_inference_steps=steps, callback_on_step_end=in_step)
+
+    target = base if patched == "pipeline" else base.transformer
+    with patch_diffusers(target, always=True, exact_first_steps=2, exact_last_steps=1) as patch:
+        for _ in range(2):  # before the patched pipeline has run, and after
+            with ThreadPoolExecutor(2) as pool:
+                assert list(pool.map(request, (4, 6))) == ["eeqe", "eeqqqe"]
+            assert letters_of(base, **prompt, num_inference_steps=5) == "eeqqe"
+    assert patch.stats.exact == {EARLY: 2 * 2 * 6, LATE: 2 * 6}
+
+
+@pytest.mark.filterwarnings("ignore:__array")
+@pytest.mark.parametrize(
+    "scheduler", ["UniPCMultistepScheduler", "FlowMatchEulerDiscreteScheduler"]
+)
+def test_wans_video_to_video_counts_from_its_own_first_step(scheduler):
+    parts, prompt = wan_parts()
+    pipe = diffusers.WanVideoToVideoPipeline(
+        **parts, transformer=tiny("Wan 14B")[0], scheduler=getattr(diffusers, scheduler)()
+    )
+    prompt |= {"video": torch.rand(1, 5, 3, 16, 16), "num_inference_steps": 10}
+    guided = {"guidance_scale": 2.0, "negative_prompt_embeds": torch.randn(1, 8, 16)}
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        assert letters_of(pipe, **prompt, strength=0.5, guidance_scale=1.0) == "eeqqe"
+        assert letters_of(pipe, **prompt, strength=0.4, **guided) == "eeeeqqee"
+
+
+@pytest.mark.filterwarnings("ignore:__array")
+def test_skyreels_steps_copies_of_its_scheduler():
+    parts, prompt = wan_parts()
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 32, "text_dim": 16, "ffn_dim": 32}
+    pipe = diffusers.SkyReelsV2DiffusionForcingPipeline(
+        **parts,
+        transformer=diffusers.SkyReelsV2Transformer3DModel(**sizes, num_layers=1).eval(),
+        scheduler=diffusers.UniPCMultistepScheduler(flow_shift=8.0, use_flow_sigmas=True),
+    )
+    prompt |= {"prompt": None, "num_frames": 5, "num_inference_steps": 6, "guidance_scale": 1.0}
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        assert [letters_of(pipe, **prompt) for _ in range(2)] == 2 * ["eeqqqe"]
+
+
+@pytest.mark.parametrize(
+    ("given", "copied"),
+    [(lambda t: t / 1000, True), (lambda t: t.bfloat16(), True), (lambda t: 1 - t / 1000, False)],
+)
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_an_own_loop_that_rescales_its_timesteps(given, copied, skipped):
+    def generate():
+        pipe.scheduler.set_timesteps(5 + skipped)
+        stepped, letters = [copy.deepcopy(pipe.scheduler) if copied else pipe.scheduler], ""
+        for t in pipe.scheduler.timesteps[skipped:]:
+            letters += "q" if torch.equal(pipe.unet(X, given(t)), QUANTIZED) else "e"
+            stepped[0].step(X, t, X)
+        return letters
+
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        assert [generate(), generate()] == 2 * ["eeqqe"]
+
+
+@pytest.mark.skipif(find_spec("cache_dit") is None, reason="needs cache-dit")
+def test_cache_dit():
+    """In a process of its own, since importing it changes diffusers."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(generate_under_cache_dit).result()
+
+
+def generate_under_cache_dit():
+    import cache_dit
+
+    torch.manual_seed(0)
+    model, _ = tiny("Flux", num_layers=2, num_single_layers=2, guidance_embeds=False)
+    pipe, prompt = flux_pipeline()
+    pipe.transformer = model
+    config = cache_dit.DBCacheConfig(
+        Fn_compute_blocks=1, max_warmup_steps=3, residual_diff_threshold=0.99
+    )
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1) as patch:
+        cache_dit.enable_cache(pipe, cache_config=config)
+        assert letters_of(pipe, **prompt, num_inference_steps=6) == "eeqqqe"
+    assert patch.stats.exact[EARLY] == 2 * 4 and 4 < patch.stats.quantized < 3 * 4
+
+
+@pytest.mark.parametrize("options", [{"exact_last_steps": 1}, {"density": 0.2}])
+def test_a_finished_or_missing_generation_is_an_unknown_step_with_one_warning(options, caplog):
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    with patch_diffusers(pipe, always=True, **options) as patch, ThreadPoolExecutor(1) as pool:
+        pipe(5)
+        patch.stats.reset()
+        assert not caplog.records
+        pipe.unet(X, 500)
+        pool.submit(pipe.unet, X, 500).result()
+    [(_, calls, outcome)] = patch.stats.rows()
+    assert calls == 2 and "dens" not in outcome.detail
+    assert (outcome.detail == UNKNOWN_STEP) == ("density" not in options)
+    assert [(r.levelname, "patch.step" in r.message) for r in caplog.records] == [("WARNING", True)]
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "compiled inside a function", "forward"])
+def test_a_bare_module_is_told_its_step(how):
+    torch.compiler.reset()
+    model, letters = torch.nn.Sequential(Denoiser()), ""
+    run = {"forward": model.forward, "compiled inside a function": lambda x: model(x)}.get(
+        how, model
+    )
+    if "compiled" in how:
+        run = torch.compile(run, backend="eager", fullgraph=True)
+    with patch_diffusers(model, always=True, exact_first_steps=1, exact_last_steps=2) as patch:
+        for index in range(5):
+            with patch.step(index, 5):
+                letters += "q" if torch.equal(run(X), QUANTIZED) else "e"
+        assert letters == "eqqee"
+        with patch.step(2, 5), ThreadPoolExecutor(1) as pool:
+            assert not torch.equal(pool.submit(model, X).result(), QUANTIZED)
+        assert not torch.equal(model(X), QUANTIZED)
+    assert patch.stats.exact[UNKNOWN_STEP] == 2
+
+
+@pytest.mark.parametrize("step", [(5, 5), (-1, 5), (0.5, 5), (0, None)])
+def test_a_step_that_cannot_be_is_refused(step):
+    with (
+        patch_diffusers(Denoiser()) as patch,
+        pytest.raises(ValueError, match=f"got {step[0]}, {step[1]}"),
+        patch.step(*step),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_exact_steps_at_four_resolutions_stay_within_torchs_limit_of_graphs(whole):
+    torch.compiler.reset()
+    pipe, prompt = flux_pipeline()
+    options = {"backend": "eager", "fullgraph": True}
+    with patch_diffusers(pipe, always=True, exact_first_steps=1, exact_last_steps=1) as patch:
+        (pipe.transformer.compile if whole else pipe.transformer.compile_repeated_blocks)(**options)
+        for size in (64, 96, 128, 160):
+            size = {"height": size, "width": size}
+            pipe(**prompt | size, num_inference_steps=3, output_type="latent")
+    assert (patch.stats.quantized, list(patch.stats.exact)) == (4 * 2, [scope.EARLY_OR_LATE])

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from fake_gpu import Host
 from peft import LoraConfig
 from tiny_models import TINY, Block, tiny
 from torch.utils.checkpoint import checkpoint
@@ -16,10 +17,10 @@ from sageattn256 import SelfCheckError, UnsupportedError, backends, patch_diffus
 from sageattn256.bench import models
 from sageattn256.bench.settings import Settings
 from sageattn256.core.accuracy import relative_error
-from sageattn256.integrations.diffusers.layer import INNER_CHECKPOINT
 from sageattn256.ops import backward
-from sageattn256.router import SLOWER, Rival, Router, measure
-from sageattn256.router.decision import BROKEN
+from sageattn256.router import SLOWER, Baseline, measure
+from sageattn256.router.run import BROKEN
+from sageattn256.router.scope import INNER_CHECKPOINT
 
 REAL_TIME = measure._time
 X = torch.randn(1, 2, 48, 32, generator=torch.Generator().manual_seed(0))
@@ -93,18 +94,20 @@ def test_a_call_that_would_be_recomputed_outside_its_layer_stays_exact(reentrant
 def test_the_timing_has_a_backward_pass_and_leaves_a_checkpoint_alone(
     fake_gpu, monkeypatch, reentrant
 ):
-    def rival(q, *_):
+    def baseline(q, *_):
         out = q.sin()
         out.register_hook(backward.append)
         return out
 
     def once_each(calls, *_):
-        return {name: (call(), 2.0 if name == "rival" else 1.0)[1] for name, call in calls.items()}
+        return {
+            name: (call(), 2.0 if name == "baseline_ms" else 1.0)[1] for name, call in calls.items()
+        }
 
     monkeypatch.setattr(measure, "_time", REAL_TIME)
     monkeypatch.setattr(measure, "QUICKEST_MS", 0)
-    monkeypatch.setattr(measure, "interleaved", once_each)
-    backward, attend = [], partial(Router().attend, train=True, rival=Rival("sine", rival))
+    monkeypatch.setattr(measure, "steady_ms", once_each)
+    backward, attend = [], partial(Host().attend, train=True, baseline=Baseline("sine", baseline))
     model = Checkpointed(lambda x: attend(x, x.flip(2), x + 1), reentrant)
     assert torch.equal(gradient(model), gradient(quantized))
     assert backward
@@ -115,7 +118,7 @@ def test_compiled(fake_gpu, how):
     torch.compiler.reset()
     model = torch.nn.Sequential(Block()) if how == "whole" else Checkpointed(Block(), False)
     compiled = model.inner if how == "checkpointed block" else model
-    compiled.compile(backend="aot_eager", fullgraph="with" not in how)
+    compiled.compile(backend="aot_eager", fullgraph=True)
     with patch_diffusers(model, train=True) as patch:
         for _ in range(2):
             assert relative_error(gradient(model), gradient(quantized)) < 1e-6
@@ -139,7 +142,7 @@ def test_distributed_data_parallel(tmp_path, monkeypatch):
 
 def test_what_has_no_backward_pass_goes_to_torch():
     mask = torch.zeros(48, 48, requires_grad=True)
-    assert Router(always=True).attend(X, X, X, mask, train=True) is None
+    assert Host(always=True).attend(X, X, X, mask, train=True) is None
     model = Block()
     with patch_diffusers(model, always=True, train=True, qk_dtype="fp8") as patch:
         assert torch.equal(gradient(model), gradient(Block()))
@@ -147,7 +150,7 @@ def test_what_has_no_backward_pass_goes_to_torch():
             model(X)
     assert (patch.stats.quantized, patch.stats.exact) == (1, {"gradients required": 1})
     with pytest.raises(UnsupportedError, match="gradients"):
-        Router(always=True, strict=True, qk_dtype="fp8").attend(X, X, X, train=True)
+        Host(always=True, strict=True, qk_dtype="fp8").attend(X, X, X, train=True)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -166,7 +169,7 @@ def test_a_broken_backward_kernel_is_found_before_the_forward_pass(fake_gpu, mon
 
 @pytest.mark.parametrize("name", ["AuraFlow", "Ideogram 4"])
 def test_the_benchmarks_training_step(fake_gpu, name):
-    step = models.Step(name, TINY[name], 6, 8, 1, train=True)
+    step = models.Case(name, TINY[name], 6, 8, 1, train=True)
     with torch.no_grad():  # as the command runs its suites
         [row] = models.measure(Settings(torch.device("cpu")), [step])
     assert row.get("quantized") and 0 < row["difference"] < 0.1, row

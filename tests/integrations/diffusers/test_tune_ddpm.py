@@ -34,15 +34,15 @@ def test_every_layer_meets_the_budget_at_every_step_of_an_unseen_seed(pipe, tmp_
     layers = Profile.load(path).layers
     assert {Precision(), Precision(pv="fp16")} <= set(layers.values())
 
-    errors, serve = defaultdict(list), router.Router.serve
+    errors = defaultdict(list)
 
-    def checked(self, layer, request, rival, q, k, v, *args, **options):
-        out = serve(self, layer, request, rival, q, k, v, *args, **options)
+    def checked(caller, baseline, q, k, v, *args, **options):
+        out = router.attend(caller, baseline, q, k, v, *args, **options)
         if out is not None:
-            errors[layer].append(relative_error(out, exact_attention(q, k, v)))
+            errors[caller.layer].append(relative_error(out, exact_attention(q, k, v)))
         return out
 
-    monkeypatch.setattr(router.Router, "serve", checked)
+    monkeypatch.setattr(router.function, "attend", checked)
     with patch_diffusers(pipe, profile=path, always=True):
         generate(pipe, 1, steps)
     for layer, found in errors.items():

@@ -1,0 +1,136 @@
+"""`attend`, the way into the router: finds a call's route, carries it out, and counts it."""
+
+import math
+import time
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..errors import UnsupportedError
+from ..utils.torch_private import is_any_autocast_enabled, kernel_settings
+from ..utils.tracing import replaced
+from . import measure, run, sdpa, stats, store
+from .decision import Route
+from .measure import Baseline
+from .request import Caller, Request
+from .routes import find_route
+from .stats import KEPT, LEFT, QUANTIZED, REFUSED, Outcome
+
+
+def attend(
+    caller: Caller,
+    baseline: Baseline,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    """What `sageattn` returns for this call of torch's attention, or None if the host must run it.
+
+    The arguments after `baseline` are torch's.
+    """
+    request, tensors = caller.request, (query, key, value, attn_mask)
+    if (reason := sdpa.why_unreadable(tensors)) is not None:
+        return conclude(caller, outcome_of(Route(reason, refused=True), request, baseline))
+    if request.train and not sdpa.may_get_gradients():
+        request = replaced(request, train=False)
+    refusal = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, request.train)
+
+    exported = type(query) not in sdpa.PLAIN
+    if exported or is_dynamo_compiling():  # the graph is then the memo
+        route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal, traced=True)
+        outcome = outcome_of(route, request, baseline, None if exported else tensors)
+        out = None if route.reason else _run(route, request, tensors, is_causal, scale)
+        return conclude(caller, outcome, out)
+
+    # The key is all that `find_route` depends on. Mixed devices are an error here as in torch.
+    autocast = is_any_autocast_enabled() and sdpa.autocast_dtype(query.device)
+    mask = None if attn_mask is None else (attn_mask.shape, attn_mask.dtype)
+    memo = _memo(
+        (request, baseline.name, kernel_settings(), autocast, mask, is_causal, enable_gqa, refusal),
+        (query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device),
+    )
+    if time.monotonic() >= memo.expires:
+        route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
+        memo.keep(route, request, baseline, tensors)
+    route, outcome = memo.answer
+    try:
+        out = None if route.reason else _run(route, request, tensors, is_causal, scale)
+    except run.FAILURES as error:
+        route = Route(run.report_failure(error, request.strict), refused=True)
+        out, outcome = None, memo.keep(route, request, baseline, tensors)
+    return conclude(caller, outcome, out)
+
+
+def conclude(caller: Caller, outcome: Outcome, out: Any = None) -> Any:
+    """The way out: count the call and return `out`, or raise if a strict request was refused."""
+    if outcome.how == REFUSED and caller.request.strict:
+        shape, keys, _, reason, *_ = outcome
+        where = f" in {caller.layer}" if caller.layer else ""
+        got = f"; got a query of shape {shape} and {keys} keys" if shape else ""
+        message = f"strict=True, and a call{where} cannot run quantized: {reason}{got}"
+        raise UnsupportedError(message, reason)
+    stats.count(caller.stats, caller.layer, outcome, out)
+    return out
+
+
+def outcome_of(
+    route: Route, request: Request, baseline: Baseline, tensors: sdpa.Tensors | None = None
+) -> Outcome:
+    """A route in the report's words."""
+    how, detail = QUANTIZED, route.detail
+    if request.keep_exact is not None:
+        how, detail = KEPT, request.keep_exact
+    elif route.reason is not None:
+        how = REFUSED if route.refused else LEFT
+        detail = route.reason.replace("torch is faster", f"{baseline.host} is faster")
+    shape, keys = ((), 0) if tensors is None else (tuple(tensors[0].shape), tensors[1].shape[-2])
+    return Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
+
+
+def forget(on_disk: bool = False) -> None:
+    """Drop this process's routes, and with `on_disk` the stored timings too."""
+    _memo.cache_clear()
+    measure.retries.clear()
+    if on_disk:
+        store.delete()
+
+
+class _Memo:
+    """The route of the eager calls that share a key."""
+
+    answer: tuple[Route, Outcome]
+    expires = -math.inf  # on the monotonic clock
+
+    def keep(
+        self, route: Route, request: Request, baseline: Baseline, tensors: sdpa.Tensors
+    ) -> Outcome:
+        outcome = outcome_of(route, request, baseline, tensors)
+        self.answer = route, outcome
+        if route.guessed and measure.is_capturing(tensors[0].device):
+            self.expires = -math.inf  # the next eager call can be timed
+        elif (route.guessed or route.reason == run.NO_MEMORY) and not request.train:
+            self.expires = time.monotonic() + measure.RETRY_SECONDS
+        else:  # in training, a checkpoint's recomputation must take the first pass's route
+            self.expires = math.inf
+        return outcome
+
+
+@lru_cache(1024)
+def _memo(*key: Hashable) -> _Memo:
+    return _Memo()
+
+
+def _run(
+    route: Route, request: Request, tensors: sdpa.Tensors, causal: bool, scale: float | None
+) -> Any:
+    if request.density is not None and not route.sparse:
+        request = replaced(request, density=None)
+    return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout)

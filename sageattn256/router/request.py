@@ -1,0 +1,35 @@
+"""What a caller wants for a call. These records hold only constants, which a graph can keep."""
+
+from typing import NamedTuple
+
+Span = tuple[int | None, int | None]  # a slice's ends; a slice itself cannot be hashed
+NO_TOKENS: Span = (0, 0)
+
+
+class Options(NamedTuple):
+    """The arguments of `sageattn` that choose a kernel."""
+
+    backend: str | None = None
+    qk_dtype: str | None = None
+    pv_dtype: str | None = None
+    pv_accum_dtype: str | None = None
+
+
+class Request(NamedTuple):
+    options: Options = Options()
+    keep_exact: str | None = None  # the caller's reason not to quantize
+    always: bool = False  # quantize also where that is slower
+    strict: bool = False  # raise where the call cannot be quantized
+    tuned: bool = False  # a profile chose the options
+    train: bool = False  # gradients may be asked for, so the backward pass counts too
+    return_lse: bool = False
+    density: float | None = None  # below 1
+    dense_tokens: Span = NO_TOKENS
+
+
+class Caller(NamedTuple):
+    """Who makes a call, and what it asks for."""
+
+    request: Request = Request()
+    layer: str = ""
+    stats: str | None = None  # the token of the `Stats` that counts the call
