@@ -52,15 +52,13 @@ def text_finder(denoiser: nn.Module) -> Callable[[Any, Any], Span] | None:
     if layout is None:
         return None
     read = argument_reader(denoiser, layout.argument)
-    plan = getattr(denoiser, "_cp_plan", None) or {}
-    split_on_entry = layout.argument in plan.get("", ())
     model = weakref.proxy(denoiser)
 
     def find(args: Any, kwargs: Any) -> Span:
         text = read(args, kwargs)
         tokens = layout.extra + (0 if text is None else layout.tokens(text))
         config = getattr(model, "_parallel_config", None)
-        if (shared := getattr(config, "context_parallel_config", None)) and not split_on_entry:
+        if shared := getattr(config, "context_parallel_config", None):
             tokens = math.ceil(tokens / (shared.ulysses_degree * shared.ring_degree))
         return (0, tokens) if layout.first or not tokens else (-tokens, None)
 
