@@ -31,7 +31,7 @@ class ProfileError(ValueError):
     """A profile is damaged, or was tuned for another model."""
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One attention call of a forward pass."""
 
     layer: str
@@ -45,10 +45,10 @@ class Denoiser:
 
     class_name: str
     config: dict[str, Any] = field(default_factory=dict)
-    calls: tuple[Call, ...] = ()
+    calls: tuple[LayerCall, ...] = ()
 
     @classmethod
-    def describe(cls, module: nn.Module, calls: tuple[Call, ...] = ()) -> "Denoiser":
+    def of(cls, module: nn.Module, calls: tuple[LayerCall, ...] = ()) -> "Denoiser":
         module = uncompiled(module)
         config = getattr(module, "config", None)
         settings = config if isinstance(config, Mapping) else {}
@@ -123,7 +123,7 @@ class Profile:
                     " (a bare module is named 'model', and ComfyUI's 'diffusion_model': use a"
                     " profile with what it was tuned on)"
                 )
-            found = Denoiser.describe(denoisers[name])
+            found = Denoiser.of(denoisers[name])
             if found.class_name != tuned.class_name:
                 raise _mismatch(f"its {name} is a {tuned.class_name}, not a {found.class_name}")
             # A setting that only one side has comes from another version of diffusers.
@@ -265,7 +265,7 @@ def _parse_denoiser(name: str, entry: Any) -> Denoiser:
     where = f"denoiser {name!r}"
     class_name, config, calls = _fields(entry, where, **{"class": str}, config=dict, calls=list)
     parsed = (
-        Call(*_fields(call, f"call {number} of {where}", layer=str, heads=int, head_dim=int))
+        LayerCall(*_fields(call, f"call {number} of {where}", layer=str, heads=int, head_dim=int))
         for number, call in enumerate(calls, 1)
     )
     return Denoiser(class_name, config, tuple(parsed))

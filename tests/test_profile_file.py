@@ -9,7 +9,7 @@ import torch
 from tiny_models import tiny
 
 from sageattn256.core.recipe import PRECISIONS, Precision
-from sageattn256.profile import Call, Denoiser, Profile, ProfileError, as_profile
+from sageattn256.profile import Denoiser, LayerCall, Profile, ProfileError, as_profile
 
 A, B = "model.joint_transformer_blocks.0.attn", "model.single_transformer_blocks.0.attn"
 
@@ -30,7 +30,7 @@ TEXT = f"""{{
 """
 PROFILE = Profile(
     {A: Precision(pv="fp16"), B: None},
-    {"model": Denoiser("Net", {"num_layers": 2}, (Call(A, 1, 256),))},
+    {"model": Denoiser("Net", {"num_layers": 2}, (LayerCall(A, 1, 256),))},
     "für später",
 )
 
@@ -149,7 +149,7 @@ def test_a_bad_edit_in_python_is_refused_before_the_model_runs(choice):
 @pytest.fixture
 def tuned(path):
     model, _ = tiny("AuraFlow")
-    Profile({A: None, B: None}, {"model": Denoiser.describe(model)}).save(path)
+    Profile({A: None, B: None}, {"model": Denoiser.of(model)}).save(path)
     return Profile.load(path)
 
 

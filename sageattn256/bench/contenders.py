@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from .. import sageattn
 from ..capture import Capture
 
-Attend = Callable[[], torch.Tensor]
-Contender = Callable[[Capture], Attend]
+BoundAttention = Callable[[], torch.Tensor]
+Contender = Callable[[Capture], BoundAttention]
 
 TORCH = "torch"
 OURS = "sageattn256"
@@ -44,7 +44,7 @@ def ours(**options: Any) -> Contender:
     )
 
 
-def like_torch(function: Callable[..., Any], case: Capture) -> Attend:
+def like_torch(function: Callable[..., Any], case: Capture) -> BoundAttention:
     """A call to any function with the signature of torch's attention."""
     return partial(
         function,
@@ -58,11 +58,11 @@ def like_torch(function: Callable[..., Any], case: Capture) -> Attend:
     )
 
 
-def torch_default(case: Capture) -> Attend:
+def torch_default(case: Capture) -> BoundAttention:
     return like_torch(torch.nn.functional.scaled_dot_product_attention, case)
 
 
-def torch_flash(case: Capture) -> Attend:
+def torch_flash(case: Capture) -> BoundAttention:
     attend = torch_default(case)
 
     def call() -> torch.Tensor:
@@ -93,7 +93,7 @@ def flash3_module() -> str | None:
     return next(filter(importlib.util.find_spec, names), None)
 
 
-def _flash3(module: str, fp8: bool, case: Capture) -> Attend:
+def _flash3(module: str, fp8: bool, case: Capture) -> BoundAttention:
     _require_plain(case)
     function = importlib.import_module(module).flash_attn_func
     tensors, descales = [], {}
@@ -115,14 +115,14 @@ def _to_fp8(x: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
     return scaled.flatten(1, 2).to(torch.float8_e4m3fn), scale.contiguous()
 
 
-def _sageattention(case: Capture) -> Attend:
+def _sageattention(case: Capture) -> BoundAttention:
     _require_plain(case)
     function = importlib.import_module("sageattention").sageattn
     k = case.k.clone()  # version 1 takes K's mean out in place
     return partial(function, case.q, k, case.v, is_causal=case.is_causal, sm_scale=case.sm_scale)
 
 
-def _comfy_kitchen(case: Capture) -> Attend:
+def _comfy_kitchen(case: Capture) -> BoundAttention:
     if case.is_causal:
         raise NotImplementedError("no causal mode")
     function = importlib.import_module("comfy_kitchen").int8_attention

@@ -15,7 +15,7 @@ import torch
 from ..decode import decode_attention, plan_decode
 from ..utils.table import render
 from .contenders import flash3_module
-from .timing import Call, interleaved
+from .timing import Timeable, interleaved
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 16, 4, 256, 64
 DTYPE = torch.bfloat16
@@ -42,7 +42,7 @@ COLUMNS = {"dynamic": "Dynamic", "static": "Static", "fa3": "FA3, contiguous"}
 
 
 @dataclass(frozen=True)
-class Workload:
+class PagedBatch:
     q: torch.Tensor
     k_cache: torch.Tensor
     v_cache: torch.Tensor
@@ -53,13 +53,13 @@ class Workload:
         return self.q, self.k_cache, self.v_cache, self.page_tables[layer], self.kv_lengths
 
 
-def workload(lengths: Sequence[int], layers: int, device: torch.device) -> Workload:
+def paged_batch(lengths: Sequence[int], layers: int, device: torch.device) -> PagedBatch:
     """Random queries and caches, with every layer's pages shuffled through one pool."""
     counts = [math.ceil(length / PAGE_SIZE) for length in lengths]
     order = torch.randperm(layers * sum(counts), dtype=torch.int32).view(layers, -1)
     tables = [torch.nn.utils.rnn.pad_sequence(list(pages.split(counts)), True) for pages in order]
     random = functools.partial(torch.randn, dtype=DTYPE, device=device)
-    return Workload(
+    return PagedBatch(
         random(len(lengths), 1, HEADS, HEAD_DIM),
         random(order.numel(), PAGE_SIZE, KV_HEADS, HEAD_DIM),
         random(order.numel(), PAGE_SIZE, KV_HEADS, HEAD_DIM),
@@ -68,7 +68,7 @@ def workload(lengths: Sequence[int], layers: int, device: torch.device) -> Workl
     )
 
 
-def captured(layers: Sequence[Call]) -> Call:
+def captured(layers: Sequence[Timeable]) -> Timeable:
     """The replay of a CUDA graph of `CALLS` calls. Keep `layers` alive: they own its inputs."""
     layers[0]()  # compiles
     graph = torch.cuda.CUDAGraph()
@@ -85,7 +85,7 @@ def flash_attention_3() -> ModuleType | None:
     return None
 
 
-def fa3_layers(fa3: ModuleType, work: Workload) -> list[Call]:
+def fa3_layers(fa3: ModuleType, work: PagedBatch) -> list[Timeable]:
     """FlashAttention-3 on the same keys in padded, unpaged caches, its schedule prebuilt too."""
     batch, longest = len(work.q), work.page_tables[0].shape[1] * PAGE_SIZE
     schedule = fa3.get_scheduler_metadata(
@@ -103,11 +103,11 @@ def fa3_layers(fa3: ModuleType, work: Workload) -> list[Call]:
     ]
 
 
-def contenders(work: Workload) -> dict[str, list[Call]]:
+def contenders(work: PagedBatch) -> dict[str, list[Timeable]]:
     """For each column of the table, one call per layer."""
     plan = plan_decode(work.kv_lengths, KV_HEADS)
     layers = [work.arguments(layer) for layer in range(len(work.page_tables))]
-    calls: dict[str, list[Call]] = {
+    calls: dict[str, list[Timeable]] = {
         "dynamic": [functools.partial(decode_attention, *a, plan=plan) for a in layers],
         "static": [functools.partial(decode_attention, *a, schedule="static") for a in layers],
     }
@@ -120,7 +120,7 @@ def contenders(work: Workload) -> dict[str, list[Call]]:
 
 def measure_case(name: str, device: torch.device) -> dict[str, Any]:
     cache_bytes = sum(CASES[name]) * TOKEN_BYTES
-    work = workload(CASES[name], math.ceil(ROTATED_BYTES / cache_bytes), device)
+    work = paged_batch(CASES[name], math.ceil(ROTATED_BYTES / cache_bytes), device)
     calls = contenders(work)
     graphs = {column: captured(layers) for column, layers in calls.items()}
     source = torch.randn(COPY_BYTES // 4, dtype=torch.float32, device=device)

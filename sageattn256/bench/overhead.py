@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from .. import backends, scaled_dot_product_attention
 from ..utils.table import render
-from .contenders import TORCH, Attend, like_torch, ours, torch_default
+from .contenders import TORCH, BoundAttention, like_torch, ours, torch_default
 from .settings import Row, Settings
 from .shapes import AURAFLOW, MODELS, Shape
 from .startup import TINY, first_calls
@@ -40,7 +40,7 @@ def measure(settings: Settings) -> Iterator[Row]:
     yield {"kind": "startup", "backend": backend, "cold_s": cold, "cached_s": cached}
 
 
-def extra_bytes(attend: Attend, device: torch.device) -> int:
+def extra_bytes(attend: BoundAttention, device: torch.device) -> int:
     """The most memory that a call holds at once, beyond its output."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

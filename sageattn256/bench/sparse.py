@@ -13,7 +13,7 @@ import torch
 from ..capture import Capture
 from ..utils.table import render
 from .compare import compare
-from .contenders import KITCHEN, OURS, TORCH, Attend, Contender, ours, torch_default
+from .contenders import KITCHEN, OURS, TORCH, BoundAttention, Contender, ours, torch_default
 from .reports import brief, by_contender, number
 from .settings import Row, Settings
 from .shapes import Shape
@@ -51,7 +51,7 @@ def measure(settings: Settings) -> Iterator[Row]:
             yield from (_with_random_blocks(case, side, settings.backend) for side in BLOCK_SIDES)
 
 
-def _sol_attn(density: float, options: dict[str, int], case: Capture) -> Attend:
+def _sol_attn(density: float, options: dict[str, int], case: Capture) -> BoundAttention:
     if case.is_causal or case.attn_mask is not None:
         raise NotImplementedError("takes no mask")
     function = importlib.import_module("comfy_kitchen").sol_attn

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..utils.table import render
-from .contenders import Attend, ours
+from .contenders import BoundAttention, ours
 from .reports import number
 from .settings import Row, Settings
 from .shapes import MODELS
@@ -81,7 +81,7 @@ def _end(kernels: list[TracedKernel]) -> float:
     return max(kernel.end_us for kernel in kernels)
 
 
-def _trace(attend: Attend, device: torch.device) -> list[TracedKernel]:
+def _trace(attend: BoundAttention, device: torch.device) -> list[TracedKernel]:
     attend()
     torch.cuda.synchronize(device)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profiler:

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from ..utils.timing import RUN_MS, Call, interleaved, synchronize, wall_ms
+from ..utils.timing import RUN_MS, Timeable, interleaved, synchronize, wall_ms
 
 
 def surviving(
-    calls: Mapping[str, Call], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
+    calls: Mapping[str, Timeable], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
 ) -> tuple[dict[str, float], dict[str, str]]:
     """`interleaved` for calls that may raise: the times of those that never did, and the errors."""
     failures: dict[str, str] = {}
@@ -30,7 +30,9 @@ def error_text(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def host_us(calls: Mapping[str, Call], device: torch.device, rounds: int = 9) -> dict[str, float]:
+def host_us(
+    calls: Mapping[str, Timeable], device: torch.device, rounds: int = 9
+) -> dict[str, float]:
     """Median microseconds until each call returns, without waiting for the GPU."""
     # So few repeats that the driver's launch queue never fills and makes the host wait.
     repeats = 50 if device.type == "cuda" else 2

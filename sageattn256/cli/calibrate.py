@@ -28,7 +28,7 @@ from ..ops import checks
 from ..ops.arguments import Arguments
 from ..runtime import cache, fingerprint, nvrtc
 from ..utils.table import render
-from ..utils.timing import Call
+from ..utils.timing import Timeable
 from .compile import build_all
 from .options import CommandError, add_device_argument, add_jobs_argument
 
@@ -137,7 +137,7 @@ def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
     variants = _that_fit(problem)
     out = torch.empty_like(case.q)
     trials: list[Trial] = []
-    calls: dict[str, Call] = {TORCH: torch_default(case)}
+    calls: dict[str, Timeable] = {TORCH: torch_default(case)}
     built = zip(variants, build_all([*variants], jobs), strict=True)
     title = f"Compiling and checking head_dim {problem.head_dim}"
     for variant, outcome in tqdm(built, title, len(variants), leave=False):
@@ -167,7 +167,7 @@ def _that_fit(problem: Problem) -> list[Variant]:
 
 def _checked(
     trial: Trial, variant: Variant, problem: Problem, case: Capture, out: torch.Tensor
-) -> Call | None:
+) -> Timeable | None:
     """The call to time, if it passes the self-check and is right at this size too."""
     try:
         call = partial(cuda.checked_plan(problem, variant), Tensors(case.q, case.k, case.v, out))

@@ -30,7 +30,7 @@ class Buildable(Protocol):
     def build(self) -> nvrtc.Binary: ...
 
 
-class Outcome(NamedTuple):
+class BuildResult(NamedTuple):
     spilled_bytes: int = 0
     error: str | None = None
     too_new: str | None = None  # why this NVRTC cannot build it
@@ -116,7 +116,7 @@ def _targets(asked: list[str] | None) -> list[str]:
     return [target for target in TARGETS if target in asked or "all" in asked]
 
 
-def build_all(chosen: list[Buildable], jobs: int) -> Iterator[Outcome]:
+def build_all(chosen: list[Buildable], jobs: int) -> Iterator[BuildResult]:
     jobs = min(jobs, len(chosen), MOST_JOBS)
     if jobs == 1:
         yield from map(_build, chosen)
@@ -126,10 +126,10 @@ def build_all(chosen: list[Buildable], jobs: int) -> Iterator[Outcome]:
         yield from pool.map(_build, chosen)
 
 
-def _build(variant: Buildable) -> Outcome:
+def _build(variant: Buildable) -> BuildResult:
     try:
-        return Outcome(variant.build().spilled_bytes)
+        return BuildResult(variant.build().spilled_bytes)
     except nvrtc.OldCompilerError as error:
-        return Outcome(too_new=str(error))
+        return BuildResult(too_new=str(error))
     except nvrtc.CompileError as error:
-        return Outcome(error=str(error))
+        return BuildResult(error=str(error))

@@ -19,13 +19,13 @@ class Sdpa(NamedTuple):
     enable_gqa: bool
 
     @property
-    def kind(self) -> "Kind":
+    def kind(self) -> "CallShape":
         tensors = (self.query, self.key, self.value, self.attn_mask)
         shapes = tuple(None if x is None or x.is_nested else tuple(x.shape) for x in tensors)
-        return Kind(shapes, self.query.dtype, self.query.device, bool(self.is_causal))
+        return CallShape(shapes, self.query.dtype, self.query.device, bool(self.is_causal))
 
 
-class Kind(NamedTuple):
+class CallShape(NamedTuple):
     """What decides how long a call takes."""
 
     shapes: tuple[tuple[int, ...] | None, ...]

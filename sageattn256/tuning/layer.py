@@ -34,7 +34,7 @@ def qualifies(error: float, max_error: float) -> bool:
 
 
 @dataclass
-class Layer:
+class MeasuredLayer:
     """A layer's measurements: each choice's largest error, and its time over the generation."""
 
     errors: dict[Choice, float] = field(default_factory=dict)

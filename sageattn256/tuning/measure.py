@@ -19,10 +19,10 @@ from ..profile import EXACT
 from ..router import TORCH, Caller, Request, attend, sdpa
 from ..router.request import Options
 from ..router.run import report_failure
-from ..router.steps import Steps
+from ..router.steps import Step, Steps
 from ..utils.timing import interleaved
-from .call import Kind, Sdpa
-from .layer import DENSITIES, Choice, Layer, Sparse
+from .call import CallShape, Sdpa
+from .layer import DENSITIES, Choice, MeasuredLayer, Sparse
 
 # float64 is too slow for a video's whole score matrix, so this many query rows stand for it.
 CHECKED_ROWS = 512
@@ -30,8 +30,6 @@ CHECKED_ROWS = 512
 ROWS_IN_BATCH = 2048
 # Densities are judged as the hosts use them by default: not in the first steps.
 _STEPS = Steps()
-
-Step = tuple[int, int]  # its number from 0, and how many there are
 
 
 def spread(count: int, samples: int) -> set[int]:
@@ -46,12 +44,12 @@ class Measurer:
     """
 
     def __init__(self, backend: str | None, capture: bool, sparse: bool) -> None:
-        self.layers: defaultdict[str, Layer] = defaultdict(Layer)
+        self.layers: defaultdict[str, MeasuredLayer] = defaultdict(MeasuredLayer)
         self.devices: set[torch.device] = set()
         self.worst: Capture | None = None
         self._backend = backend
         self._densities = DENSITIES if sparse else ()
-        self._times: defaultdict[Kind, dict[str, float]] = defaultdict(dict)
+        self._times: defaultdict[CallShape, dict[str, float]] = defaultdict(dict)
         self._worst_error = -1.0 if capture else math.inf
 
     def count(self, name: str, call: Sdpa, step: Step) -> None:
@@ -64,7 +62,7 @@ class Measurer:
     def measure(
         self, name: str, call: Sdpa, step: Step, text: slice | None, exact: Callable[[], object]
     ) -> None:
-        """`text` are the tokens that stay dense in a sparse call.
+        """Take one call's errors and times. The tokens in `text` stay dense under a density.
 
         `exact` runs the call as the host would in an exact layer, and is only timed.
         """
@@ -128,7 +126,7 @@ class Measurer:
         return attend(Caller(Request(options, always=True, strict=True)), TORCH, *call)
 
     def _sparse(self, call: Sdpa, choice: Sparse, text: slice | None) -> Tensor:
-        """Not through the router, which would run dense what cannot take a density."""
+        """Call `sageattn` itself: the router would run dense what cannot take a density."""
         x = _as_capture(call)
         return sageattn(
             x.q,
@@ -149,7 +147,7 @@ def _error(out: Tensor, expected: Tensor) -> float:
 
 
 def _sample(size: int, most: int, device: torch.device) -> Tensor:
-    """Random rather than evenly spaced, which could keep to one column of an image."""
+    """Random indices, since evenly spaced ones could keep to one column of an image."""
     generator = torch.Generator("cpu").manual_seed(0)
     return torch.randperm(size, generator=generator, device="cpu")[:most].to(device)
 
@@ -173,7 +171,7 @@ def _as_capture(call: Sdpa, layer: str = "") -> Capture:
 
 
 def _exact(call: Capture) -> Tensor:
-    """A head at a time, since all of K and V in float64 would take gigabytes in a video model."""
+    """The float64 result, a head at a time: all of a video's K and V would take gigabytes."""
     entries, rows = _checked(call.q)
     _, kv_heads, keys, _ = call.k.shape
     groups = torch.arange(call.q.size(1), device=rows.device).chunk(kv_heads)

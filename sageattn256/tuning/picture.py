@@ -9,13 +9,13 @@ from matplotlib.patches import Patch, Rectangle
 
 from ..profile import EXACT
 from ..utils.files import replacing
-from .layer import BUDGET_SHARE, PORTABLE, Choice, Layer, Sparse, qualifies
+from .layer import BUDGET_SHARE, PORTABLE, Choice, MeasuredLayer, Sparse, qualifies
 
 CHOSEN, QUALIFIES, NO_ROOM, OVER, EMPTY = "#2166ac", "#d1e5f0", "#fee8a8", "#f4a582", "0.93"
 
 
 def draw(
-    layers: Mapping[str, Layer],
+    layers: Mapping[str, MeasuredLayer],
     choices: Mapping[str, tuple[Choice | None, str]],
     max_error: float,
     path: str | os.PathLike[str],
@@ -61,7 +61,7 @@ def draw(
         figure.savefig(file, format=draft.suffix[1:] or "png", dpi=130, bbox_inches="tight")
 
 
-def _colour(layer: Layer, column: Choice | None, max_error: float) -> str:
+def _colour(layer: MeasuredLayer, column: Choice | None, max_error: float) -> str:
     if column not in layer.candidates:
         return EMPTY
     error = layer.errors[column]
@@ -70,7 +70,7 @@ def _colour(layer: Layer, column: Choice | None, max_error: float) -> str:
     return NO_ROOM if error <= max_error else OVER
 
 
-def _cell(layer: Layer, column: Choice | None, timed: bool) -> str:
+def _cell(layer: MeasuredLayer, column: Choice | None, timed: bool) -> str:
     if column not in layer.candidates:
         return ""
     percent = 100 * layer.errors[column]

@@ -8,7 +8,7 @@ import torch
 from ..capture import Capture
 from ..profile import EXACT, Denoiser, Profile
 from ..utils.table import render
-from .layer import BUDGET_SHARE, Choice, Layer, Sparse
+from .layer import BUDGET_SHARE, Choice, MeasuredLayer, Sparse
 from .measure import Measurer
 
 
@@ -18,7 +18,7 @@ class TunedProfile(Profile):
 
     max_error: float
     worst: Capture | None = field(repr=False)
-    _measured: dict[str, Layer] = field(repr=False)
+    _measured: dict[str, MeasuredLayer] = field(repr=False)
     _reasons: dict[str, str] = field(repr=False)
 
     @property

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-Call = Callable[[], object]
+Timeable = Callable[[], object]
 
 # One timed run repeats a call back to back for about this long, so that the gap before its first
 # launch is a small share of it.
@@ -17,7 +17,7 @@ SHORTEST_MS = 0.05  # calls shorter than this are repeated no more often for it
 
 
 def interleaved(
-    calls: Mapping[str, Call], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
+    calls: Mapping[str, Timeable], device: torch.device, rounds: int = 5, run_ms: float = RUN_MS
 ) -> dict[str, float]:
     """Median milliseconds a call, for each of `calls`, after a warm-up.
 
@@ -40,13 +40,13 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _warm_up(call: Call, device: torch.device, run_ms: float) -> int:
+def _warm_up(call: Timeable, device: torch.device, run_ms: float) -> int:
     """Get compilation out of the way, and return how many calls fill a run."""
     call()
     return math.ceil(run_ms / max(mean_ms(call, 1, device), SHORTEST_MS))
 
 
-def mean_ms(call: Call, repeats: int, device: torch.device) -> float:
+def mean_ms(call: Timeable, repeats: int, device: torch.device) -> float:
     if device.type != "cuda":
         return wall_ms(call, repeats)
     stream = torch.cuda.current_stream(device)
@@ -59,7 +59,7 @@ def mean_ms(call: Call, repeats: int, device: torch.device) -> float:
     return start.elapsed_time(end) / repeats
 
 
-def wall_ms(call: Call, repeats: int) -> float:
+def wall_ms(call: Timeable, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         call()

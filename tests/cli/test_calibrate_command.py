@@ -12,7 +12,7 @@ from sageattn256.backends.cuda import calibration
 from sageattn256.backends.cuda.configuration import candidates
 from sageattn256.bench.shapes import Shape
 from sageattn256.cli import calibrate
-from sageattn256.cli.compile import Outcome
+from sageattn256.cli.compile import BuildResult
 from sageattn256.cli.doctor import in_force
 from sageattn256.core.architectures import ARCHITECTURES
 from sageattn256.core.recipe import Precision
@@ -55,7 +55,7 @@ def card(monkeypatch):
     monkeypatch.setattr(calibration, "_is_gpu", lambda _: True)
     monkeypatch.setattr(cuda, "checked_plan", checked_plan)
     monkeypatch.setattr(calibrate, "surviving", surviving)
-    monkeypatch.setattr(calibrate, "build_all", lambda variants, _: [Outcome()] * len(variants))
+    monkeypatch.setattr(calibrate, "build_all", lambda variants, _: [BuildResult()] * len(variants))
     monkeypatch.setattr(calibrate, "SHAPES", {d: Shape(1, 1, 70, d) for d in calibrate.SHAPES})
     return card
 

@@ -8,7 +8,7 @@ CPU = torch.device("cpu")
 
 
 def test_layers_share_no_page():
-    work = decode.workload([130, 64, 1], 3, CPU)
+    work = decode.paged_batch([130, 64, 1], 3, CPU)
     used = [table[0, :3].tolist() + table[1:, 0].tolist() for table in work.page_tables]
     assert sorted(page for pages in used for page in pages) == list(range(len(work.k_cache)))
 
@@ -25,7 +25,7 @@ def test_contenders_solve_the_same_problem(monkeypatch):
             return out.transpose(1, 2)
 
     monkeypatch.setattr(decode, "flash_attention_3", PlainFlashAttention)
-    calls = decode.contenders(decode.workload([130, 64, 9], 2, CPU))
+    calls = decode.contenders(decode.paged_batch([130, 64, 9], 2, CPU))
     assert list(calls) == list(decode.COLUMNS)
     for dynamic, static, fa3 in zip(*calls.values(), strict=True):
         for ours in (dynamic, static):

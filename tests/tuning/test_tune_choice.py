@@ -5,7 +5,7 @@ import math
 import pytest
 
 from sageattn256.core.recipe import Precision
-from sageattn256.tuning.layer import Layer
+from sageattn256.tuning.layer import MeasuredLayer
 
 INT8, FP8, FP16 = Precision(), Precision(pv="fp8"), Precision(pv="fp16")
 ERRORS = {INT8: 0.015, FP8: 0.038, FP16: 0.011}
@@ -16,7 +16,7 @@ def times(int8=1.0, fp8=0.9, fp16=1.3, exact=1.6):
 
 
 def layer(ms, backend="hopper"):
-    measured = Layer()
+    measured = MeasuredLayer()
     measured.add(backend, ERRORS, ms, calls=1)
     return measured
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from ...profile import Call, Denoiser, Profile, ProfileError
+from ...profile import Denoiser, LayerCall, Profile, ProfileError
 from ...router.blocks import block_lists
 from .forward import Forward
 from .layers import DENOISER, named_modules
@@ -25,9 +25,9 @@ VERIFIED_ORDER = {
 _FIRST_IN_COMFYUI = {"ZImageTransformer2DModel": "context_refiner"}
 
 
-def identify(model: nn.Module, calls: tuple[Call, ...] = ()) -> Denoiser:
+def identify(model: nn.Module, calls: tuple[LayerCall, ...] = ()) -> Denoiser:
     """ComfyUI's models have no config, so the numbers of their blocks stand for it."""
-    return Denoiser(Denoiser.describe(model).class_name, block_lists(model), calls)
+    return Denoiser(Denoiser.of(model).class_name, block_lists(model), calls)
 
 
 def matcher(profile: Profile, denoiser: str | None, model: nn.Module) -> "ByName | ByOrder":
@@ -61,7 +61,7 @@ class ByName:
         self.profile, self._calls = profile, set(tuned.calls)
 
     def layer(self, forward: Forward, heads: int, head_dim: int) -> str | None:
-        return forward.layer if Call(forward.layer, heads, head_dim) in self._calls else None
+        return forward.layer if LayerCall(forward.layer, heads, head_dim) in self._calls else None
 
     def end_forward(self, forward: Forward) -> None:
         pass

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ...core.recipe import check_options
-from ...profile import Call, Denoiser
+from ...profile import Denoiser, LayerCall
 from ...router.steps import Step
 from ...tuning.call import Sdpa
 from ...tuning.measure import Measurer, spread
@@ -40,7 +40,7 @@ def tune_comfyui(
     check_options(backend=backend)
     tuned = identify(model.get_model_object(DENOISER))
 
-    def done(measurer: Measurer, calls: tuple[Call, ...]) -> None:
+    def done(measurer: Measurer, calls: tuple[LayerCall, ...]) -> None:
         denoiser = Denoiser(tuned.class_name, tuned.config, calls)
         on_tuned(conclude(measurer, {DENOISER: denoiser}, max_error, always))
 
@@ -53,7 +53,7 @@ class _Tuner:
         self,
         new_measurer: Callable[[], Measurer],
         samples: int,
-        on_measured: Callable[[Measurer, tuple[Call, ...]], object],
+        on_measured: Callable[[Measurer, tuple[LayerCall, ...]], object],
         on_failure: Callable[[str], object],
     ) -> None:
         self._new_measurer, self._samples = new_measurer, samples
@@ -62,7 +62,7 @@ class _Tuner:
 
     def start(self) -> None:
         self._measurer = self._new_measurer()
-        self._calls: dict[Call, None] = {}  # in the order of their first arrival
+        self._calls: dict[LayerCall, None] = {}  # in the order of their first arrival
         self._measured: set[object] = set()
 
     def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
@@ -74,7 +74,7 @@ class _Tuner:
 
     def _observe(self, call: HostCall, forward: Forward) -> None:
         sdpa = Sdpa(call.q, call.k, call.v, call.mask, 0.0, False, call.scale, call.enable_gqa)
-        self._calls[Call(forward.layer, call.q.size(-3), call.q.size(-1))] = None
+        self._calls[LayerCall(forward.layer, call.q.size(-3), call.q.size(-1))] = None
         # A step cache may skip a chosen step, so a layer's first call from then on is measured.
         step = forward.step or Step(0, 1)
         due = max(chosen for chosen in spread(step.total, self._samples) if chosen <= step.number)

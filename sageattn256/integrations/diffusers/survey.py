@@ -7,27 +7,27 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ... import backends
-from ...profile import Call
-from ...tuning.call import Kind, Sdpa
+from ...profile import LayerCall
+from ...tuning.call import CallShape, Sdpa
 from .hooks import intercept
 from .models import denoisers
 
 # A layer may make calls of several kinds, such as one for text and one for an image prompt.
-Site = tuple[str, Kind]
+LayerAndShape = tuple[str, CallShape]
 
 
 @dataclass
 class Survey:
-    counts: Counter[Site] = field(default_factory=Counter)
+    counts: Counter[LayerAndShape] = field(default_factory=Counter)
     # Each denoiser's longest forward pass: a cache makes some of them skip layers.
-    forwards: dict[str, tuple[Call, ...]] = field(default_factory=dict)
+    forwards: dict[str, tuple[LayerCall, ...]] = field(default_factory=dict)
 
 
 def survey(
     pipe: Any, run: Callable[[], object], backend: str | None, on_call: Callable[[], object]
 ) -> Survey:
     found = Survey()
-    current: dict[str, list[Call]] = {name: [] for name in denoisers(pipe)}
+    current: dict[str, list[LayerCall]] = {name: [] for name in denoisers(pipe)}
 
     def end_forward(name: str) -> None:
         if len(current[name]) > len(found.forwards.get(name, ())):
@@ -39,7 +39,7 @@ def survey(
         backends.select(call.query.device, backend)  # raises now, not after a whole generation
         found.counts[layer, call.kind] += 1
         heads = call.query.size(-3) if call.query.ndim > 2 else 1
-        current[layer.partition(".")[0]].append(Call(layer, heads, call.query.size(-1)))
+        current[layer.partition(".")[0]].append(LayerCall(layer, heads, call.query.size(-1)))
         on_call()
 
     with intercept(pipe, note), ExitStack() as hooks:

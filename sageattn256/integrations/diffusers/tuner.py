@@ -12,14 +12,15 @@ from tqdm.auto import tqdm
 
 from ...core.recipe import check_options
 from ...profile import Denoiser
+from ...router.steps import Step
 from ...tuning.call import Sdpa
-from ...tuning.layer import Layer
+from ...tuning.layer import MeasuredLayer
 from ...tuning.measure import Measurer, spread
 from ...tuning.result import TunedProfile, conclude
 from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
 from .hooks import intercept
 from .models import denoisers
-from .survey import Site, survey
+from .survey import LayerAndShape, survey
 from .text import text_finder
 
 
@@ -72,7 +73,7 @@ def tune(
         ) as bar:
             measurer = Measurer(backend, capture, sparse)
             _measure(pipe, run, measurer, found.counts, samples, bar.update)
-    tuned = {name: Denoiser.describe(models[name], calls) for name, calls in found.forwards.items()}
+    tuned = {name: Denoiser.of(models[name], calls) for name, calls in found.forwards.items()}
     return conclude(measurer, tuned, max_error, always)
 
 
@@ -80,25 +81,25 @@ def _measure(
     pipe: Any,
     run: Callable[[], object],
     measurer: Measurer,
-    counts: Counter[Site],
+    counts: Counter[LayerAndShape],
     samples: int,
     on_measured: Callable[[], object],
 ) -> None:
-    measurer.layers.update({name: Layer() for name, _ in counts})
-    due = {site: spread(count, samples) for site, count in counts.items()}
-    seen: Counter[Site] = Counter()
+    measurer.layers.update({name: MeasuredLayer() for name, _ in counts})
+    due = {key: spread(count, samples) for key, count in counts.items()}
+    seen: Counter[LayerAndShape] = Counter()
 
     def observe(name: str, *arguments: Any) -> None:
         call = Sdpa(*arguments)
-        site = name, call.kind
-        step = seen[site], counts[site]  # in proportion, however many calls a step makes
-        if seen[site] in due.get(site, ()):
+        key = name, call.kind
+        step = Step(seen[key], counts[key])  # in proportion, however many calls a step makes
+        if seen[key] in due.get(key, ()):
             exact = partial(F.scaled_dot_product_attention, **call._asdict())
             measurer.measure(name, call, step, texts.get(name.partition(".")[0]), exact)
             on_measured()
         else:
             measurer.count(name, call, step)
-        seen[site] += 1
+        seen[key] += 1
 
     with intercept(pipe, observe), _following_text(pipe) as texts:
         run()

@@ -7,7 +7,7 @@ from comfyui_stand_in import PROMPT, Model, Net, stand_in  # noqa: F401
 from sageattn256 import sageattn
 from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import patch_comfyui
-from sageattn256.profile import Call, Denoiser, Profile
+from sageattn256.profile import Denoiser, LayerCall, Profile
 
 TEXT = PROMPT.size(1)
 QKV = list(torch.randn(3, 1, 1, 640, 32, generator=torch.Generator().manual_seed(0)))
@@ -24,7 +24,7 @@ def patched(class_name="Net", **options):
 
 
 def profile(**densities):
-    calls = Call("a", 1, 32), Call("b", 1, 32)
+    calls = LayerCall("a", 1, 32), LayerCall("b", 1, 32)
     layers = {call.layer: Precision() for call in calls}
     return Profile(layers, {"model": Denoiser("Net", calls=calls)}, densities=densities)
 

@@ -88,7 +88,7 @@ def test_a_diffusers_profile_lands_on_the_same_layers(server, family):
     calls = survey(model, lambda: step(model, inputs), None, lambda: None).forwards["model"]
     # Each layer gets a precision of its own, by which it is recognized in ComfyUI's report.
     layers = {call.layer: PRECISIONS[number] for number, call in enumerate(calls)}
-    Profile(layers, {"model": Denoiser.describe(model, calls)}).save(server.profiles / "twin.json")
+    Profile(layers, {"model": Denoiser.of(model, calls)}).save(server.profiles / "twin.json")
 
     _, log = server.sample(node(profile="twin.json"), family=family)
     names = {outcome: name for name, outcome in rows(log).items()}

@@ -21,7 +21,7 @@ from sageattn256 import sageattn
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import patch_comfyui, summary
-from sageattn256.profile import Call, Denoiser, Profile, ProfileError
+from sageattn256.profile import Denoiser, LayerCall, Profile, ProfileError
 from sageattn256.router.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
 
 
@@ -295,7 +295,7 @@ def profile(*names):
     for name in names or ["transformer"]:
         choices = {f"{name}.a": None, f"{name}.b": Precision(pv="fp8"), f"{name}.c": Precision()}
         layers |= choices
-        denoisers[name] = Denoiser("Net", calls=tuple(Call(layer, 2, 32) for layer in choices))
+        denoisers[name] = Denoiser("Net", calls=tuple(LayerCall(layer, 2, 32) for layer in choices))
     return Profile(layers, denoisers)
 
 
@@ -316,7 +316,7 @@ def test_a_profile_is_matched_by_call_order_in_every_forward():
 def test_z_images_refiners_change_places():
     names = ["noise_refiner.0", "context_refiner.0", "layers.0"]
     layers = dict(zip(names, [Precision(pv="fp8"), None, Precision()], strict=True))
-    tuned = Denoiser("ZImageTransformer2DModel", calls=tuple(Call(x, 2, 32) for x in names))
+    tuned = Denoiser("ZImageTransformer2DModel", calls=tuple(LayerCall(x, 2, 32) for x in names))
     model, qkv = patched(profile=Profile(layers, {"transformer": tuned})), hnd()
     assert_follows_profile(model.forward(calls(qkv, qkv, qkv)), qkv)
     assert "not verified" not in model.texts[0]

@@ -9,7 +9,7 @@ from comfyui_server import PACK, ROOT, STEPS, needs_comfyui, node, rows, serving
 
 from sageattn256.core.accuracy import relative_error
 from sageattn256.core.recipe import Precision
-from sageattn256.profile import Call, Denoiser, Profile
+from sageattn256.profile import Denoiser, LayerCall, Profile
 
 RELEASED = ROOT / "tests" / "promises" / "released"
 NAMES = ["double_layers.0.attn", "single_layers.0.attn", "single_layers.1.attn"]
@@ -28,7 +28,7 @@ def exact(server):
 
 
 def from_diffusers(path, class_name="AuraFlowTransformer2DModel", layers=LAYERS):
-    calls = tuple(Call(f"model.blocks.{n}.attn", 1, 256) for n in range(layers))
+    calls = tuple(LayerCall(f"model.blocks.{n}.attn", 1, 256) for n in range(layers))
     profile = Profile(
         {x.layer: Precision() for x in calls}, {"model": Denoiser(class_name, {}, calls)}
     )

@@ -12,7 +12,7 @@ from sageattn256 import backends, capture, patch_diffusers, sageattn, tune
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import PRECISIONS, Precision
 from sageattn256.errors import SelfCheckError
-from sageattn256.profile import Call, Profile
+from sageattn256.profile import LayerCall, Profile
 from sageattn256.tuning import measure
 
 INT8 = Precision()
@@ -250,8 +250,8 @@ def test_each_denoisers_longest_forward_is_recorded():
         return pipe.transformer(a), pipe.transformer(b, a), pipe.transformer_2(a)
 
     assert {name: part.calls for name, part in quick(pipe, run).denoisers.items()} == {
-        "transformer": (Call("transformer.b", 2, 64), Call("transformer.a", 2, 32)),
-        "transformer_2": (Call("transformer_2.a", 2, 32),),
+        "transformer": (LayerCall("transformer.b", 2, 64), LayerCall("transformer.a", 2, 32)),
+        "transformer_2": (LayerCall("transformer_2.a", 2, 32),),
     }
 
 

@@ -10,7 +10,7 @@ from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
 from sageattn256.profile import Profile
 from sageattn256.tuning import measure
-from sageattn256.tuning.layer import Layer, Sparse
+from sageattn256.tuning.layer import MeasuredLayer, Sparse
 
 INT8, TOKENS, STEPS = Precision(), 1024, 5
 
@@ -93,7 +93,7 @@ def test_no_density_is_tried_unasked():
 @pytest.mark.parametrize(("sparse_ms", "expected"), [(0.5, Sparse(INT8, 0.3)), (1.1, INT8)])
 def test_on_a_gpu_a_density_must_be_faster(sparse_ms, expected):
     low, high = Sparse(INT8, 0.1), Sparse(INT8, 0.3)
-    layer = Layer(can_be_sparse=True)
+    layer = MeasuredLayer(can_be_sparse=True)
     times = {str(INT8): 1.0, str(low): 0.2, str(high): sparse_ms, "exact": 1.6}
     layer.add("hopper", {INT8: 0.01, low: 0.06, high: 0.025}, times, calls=1)
     assert layer.choose(0.045, always=False) == (expected, "")
