@@ -39,6 +39,7 @@ class Progress(threading.local):
 
     @starts_no_graph_below
     def __init__(self, phase: str = ORDINARY) -> None:
+        self.told = False  # whether the user has said the step, so that no scheduler is asked
         self.enter(phase)
 
     def enter(self, phase: str) -> None:

@@ -12,12 +12,14 @@ from collections.abc import Callable, Mapping
 import torch
 
 from .timing import SHORTEST_MS, mean_ms
+from .torch_private import spin_stream
 
 RUN_MS = 2.0  # of calls back to back
 ROUNDS, ROUNDS_OF_LONG_CALLS, LONG_MS = 6, 4, 10.0
 SPREAD = 1.07  # all rounds but one must lie within this factor of their median
 # Other work may delay a small kernel by this much, or by this share of the quickest call.
 MOST_WAIT_MS, MOST_WAIT_SHARE = 0.02, 0.03
+_SPIN_CYCLES = 10**6
 
 
 def steady_ms(
@@ -27,7 +29,6 @@ def steady_ms(
     for call in calls.values():
         call()  # compiles
     first = {name: mean_ms(call, 1, device) for name, call in calls.items()}
-    quickest = min(first, key=first.__getitem__)
     repeats = {name: math.ceil(RUN_MS / max(ms, SHORTEST_MS)) for name, ms in first.items()}
     rounds: dict[str, list[float]] = {name: [] for name in calls}
     waits, shuffler = [], random.Random(0)
@@ -35,18 +36,18 @@ def steady_ms(
         # Runs of two lengths, since another process's time slices could stretch equal runs alike.
         for name in shuffler.sample(list(calls), len(calls)):
             rounds[name].append(mean_ms(calls[name], repeats[name] * (1 + turn % 2), device))
-        waits.append(small_kernel_ms(calls[quickest], device))
+        waits.append(small_kernel_ms(device))
     times = {name: statistics.median(found) for name, found in rounds.items()}
     # A stream that is always busy slows every round alike, so only the small kernel shows it.
     shared = sorted(waits)[-2] > max(MOST_WAIT_MS, MOST_WAIT_SHARE * min(times.values()))
     return times if all(map(_agree, rounds.values())) and not shared else None
 
 
-def small_kernel_ms(lead_in: Callable[[], object], device: torch.device) -> float:
+def small_kernel_ms(device: torch.device) -> float:
     """The time of a matrix product with one short tile for each multiprocessor.
 
-    That is a few microseconds, plus any wait for other streams' kernels. While `lead_in` runs, the
-    host queues the products, so that its own speed does not count.
+    That is a few microseconds, plus any wait for other streams' kernels. The host queues the
+    products while the stream spins, so that the host's speed does not count.
     """
     if device.type != "cuda":
         return 0.0
@@ -54,7 +55,8 @@ def small_kernel_ms(lead_in: Callable[[], object], device: torch.device) -> floa
     x = torch.zeros(128 * processors, 32, dtype=torch.float16, device=device)
     y = x[:128].T
     out = torch.mm(x, y, out=x.new_empty(len(x), 128))
-    lead_in()
+    with torch.cuda.device(device):
+        spin_stream(_SPIN_CYCLES)
     return mean_ms(lambda: torch.mm(x, y, out=out), 8, device)
 
 

@@ -41,6 +41,11 @@ def current_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def spin_stream(cycles: int) -> None:
+    """Keep the current CUDA stream busy with one thread that counts clock cycles."""
+    torch.cuda._sleep(cycles)
+
+
 def is_in_forward_mode() -> bool:
     """Whether a level of forward-mode autograd is open."""
     return forward_ad._current_level >= 0

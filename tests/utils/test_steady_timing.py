@@ -44,6 +44,20 @@ def test_nor_a_stream_that_slows_every_round_alike(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_on_a_gpu_a_busy_stream_is_noticed():
+    x, busy = torch.ones(8192, 8192, device="cuda", dtype=torch.float16), torch.cuda.Stream()
+    calls = {"product": lambda: x[:1024] @ x}
+    steady_ms(calls, x.device)  # loads every kernel
+    with torch.cuda.stream(busy):
+        for _ in range(900):
+            x @ x
+    found = steady_ms(calls, x.device)
+    still_busy = not busy.query()
+    busy.synchronize()
+    assert still_busy and found is None
+
+
+@pytest.mark.gpu
 def test_on_a_gpu_it_leaves_another_threads_capture_alone():
     x, graph = torch.ones(1024, 1024, device="cuda"), torch.cuda.CUDAGraph()
     began, timed = threading.Event(), threading.Event()

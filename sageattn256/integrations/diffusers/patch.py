@@ -26,10 +26,6 @@ from .text import text_finder
 _ADVICE = "keeps attention exact or dense; say the step with `with patch.step(index, count):`"
 
 
-class _Progress(scope.Progress):
-    told = False  # by `Patch.step`
-
-
 class Patch(Interception):
     """What `patch_diffusers` returns: `stats`, `step()` and `undo()`. As a context, it undoes."""
 
@@ -39,7 +35,7 @@ class Patch(Interception):
         # By default a bare module has no dense steps, unless `step` says where they are.
         by_default = self._steps.dense_first_steps is None and not isinstance(pipe, nn.Module)
         follows_steps = counted or (policy.sparse and by_default)
-        self._progress = _Progress(self._steps.phase(None) if follows_steps else ORDINARY)
+        self._progress = scope.Progress(self._steps.phase(None) if follows_steps else ORDINARY)
         roots = denoisers(pipe)
 
         def layer_for(name: str, module: nn.Module) -> scope.Layer:
@@ -81,8 +77,6 @@ class Patch(Interception):
 class _SteppedLayer(scope.Layer):
     """A denoiser finds each forward pass's phase and text, for the layers within it. So does an
     attention layer that runs eagerly outside any denoiser, as when blocks are called alone."""
-
-    progress: _Progress
 
     def __init__(
         self,

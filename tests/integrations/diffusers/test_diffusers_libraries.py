@@ -200,6 +200,8 @@ def test_a_checkpointed_model_compiles_to_one_graph(first):
 
 @pytest.mark.parametrize("options", [{}, {"strict": True}, {"dynamic_shapes": "tokens"}])
 def test_export_holds_the_operator_and_nothing_of_the_patch(fake_gpu, options):
+    if "strict" in options and torch.__version__ < "2.11":
+        pytest.skip("an older strict export does not run a class's __call__")
     model = torch.nn.Sequential(Block(), Block())
     if "dynamic_shapes" in options:
         options = {"dynamic_shapes": ({2: torch.export.Dim.AUTO},)}

@@ -73,6 +73,15 @@ def test_a_compiled_denoiser_needs_a_graph_for_each_kind_of_step_and_not_for_eac
     assert compiler.frame_count == 2
 
 
+def test_a_denoiser_inside_a_compiled_function_still_finds_its_step():
+    torch.compiler.reset()
+    model = torch.nn.Sequential(Denoiser())
+    pipe = Pipeline(unet=model, scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        pipe.unet = torch.compile(lambda x, t: model(x.clone()), backend="eager")
+        assert [pipe(5), pipe(4)] == ["eeqqe", "eeqe"]
+
+
 def test_a_step_that_cannot_be_told_stays_exact():
     pipe = SimpleNamespace(unet=Denoiser(), scheduler=diffusers.DDIMScheduler())
     with patch_diffusers(pipe, always=True, exact_last_steps=1) as patch:
