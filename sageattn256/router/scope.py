@@ -78,7 +78,7 @@ class Layer:
         self, name: str, counts: Stats | None, requests: Mapping[str, Request], progress: Progress
     ) -> None:
         self.progress, self._counts = progress, counts  # a token keeps no Stats alive
-        token = None if counts is None else counts.token
+        token = "" if counts is None else counts.token
         self.callers = {phase: Caller(wish, name, token) for phase, wish in requests.items()}
         self._trains = requests[ORDINARY].train
         # As text, which stays a constant under `dynamic=True`. A graph that held the layer's own
@@ -118,9 +118,8 @@ class Layer:
             stats.count(token, name, Outcome((), 0, LEFT, BYPASSED))
 
 
-# Its calls go to torch, uncounted. A handler, or a wrapper of torch's function, runs inside it.
-UNROUTED = Layer("", None, {ORDINARY: Request()}, Progress())
-_UNROUTED_IN_GRAPHS = UNROUTED.in_graphs[ORDINARY]
+# Calls in this layer stay exact and uncounted. Handlers and wrappers of torch's function run in it.
+UNROUTED = Layer("", None, {ORDINARY: Request(keep_exact="routed already")}, Progress())
 
 
 def claim_call() -> tuple[Caller | None, Callable[..., Any] | None]:
@@ -132,13 +131,12 @@ def claim_call() -> tuple[Caller | None, Callable[..., Any] | None]:
             entered = _claim_around_trace(layer.in_graphs[layer.progress.phase_in_graphs])
         if entered is None:
             _guard_on(wrapped_classes)
-        if entered is None or entered == _UNROUTED_IN_GRAPHS:
             return None, None
         name, token, options, *fields = _decoded(entered)
         caller = Caller(Request(Options(*options), *fields), name, token)
     else:
         state = vars(thread)
-        if (layer := state["layer"]) is None or layer is UNROUTED:
+        if (layer := state["layer"]) is None:
             return None, None
         state["called"] = True
         caller, handler = layer.callers[layer.progress.phase], layer.handler

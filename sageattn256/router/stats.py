@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..utils.torch_private import trace_time
 from ..utils.tracing import is_exporting
+from .steps import UNKNOWN_STEP
 
 logger = logging.getLogger("sageattn256")
 
@@ -159,7 +160,8 @@ class Stats:
             layers = self._counts.get(outcome)
             if layers is None:
                 if outcome.how != QUANTIZED:
-                    self.log_once(outcome.detail, warn=outcome.how == REFUSED)
+                    warn = outcome.how == REFUSED or outcome.detail == UNKNOWN_STEP
+                    self.log_once(outcome.detail, warn)
                 if len(self._counts) >= MOST_OUTCOMES:
                     outcome = Outcome((), 0, outcome.how, outcome.detail)
                 layers = self._counts.setdefault(outcome, Counter())

@@ -87,23 +87,19 @@ class _Quantizer:
 
     def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
         layer = OUTSIDE if forward is None else forward.layer
-        request = self._request(call, forward)
+        request = self._request(call, layer, forward)
         leave = FULL_PRECISION if call.wants_full_precision else None
         if request.keep_exact == NOT_TUNED or (leave and request.keep_exact is None):
             self.miss(layer, leave or NOT_TUNED)
             return call.leave()
-        caller, tensors = (
-            Caller(request, layer, self.stats.token),
-            (call.q, call.k, call.v, call.mask),
-        )
-        out = attend(
-            caller, call.baseline(), *tensors, scale=call.scale, enable_gqa=call.enable_gqa
-        )
+        caller = Caller(request, layer, self.stats.token)
+        keywords: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.enable_gqa}
+        out = attend(caller, call.baseline(), call.q, call.k, call.v, call.mask, **keywords)
         if out is not None:
             return call.output(out)
         return call.leave() if request.keep_exact is None else call.exact()
 
-    def _request(self, call: HostCall, forward: Forward | None) -> Request:
+    def _request(self, call: HostCall, layer: str, forward: Forward | None) -> Request:
         policy = self.policy
         # Finding the step waits for the GPU.
         step = forward.step if forward and (policy.steps.any_exact or policy.sparse) else None
@@ -121,9 +117,7 @@ class _Quantizer:
             self.density_note = f"No density: {UNKNOWN_STEP}"
         elif policy.sparse:  # until a later step is an ordinary one
             self.density_note = self.density_note or "No density: every step was dense or exact"
-        return policy.request(
-            OUTSIDE if forward is None else forward.layer, phase, tokens, tuned or ""
-        )
+        return policy.request(layer, phase, tokens, in_profile=tuned or "")
 
     def miss(self, layer: str, reason: str) -> None:
         self.stats.add(layer, Outcome((), 0, LEFT, reason))

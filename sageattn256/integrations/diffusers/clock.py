@@ -75,7 +75,7 @@ def _running_scheduler() -> Any:
         variables = frame.f_locals
         found = _schedulers([variables.get("self")]) or _schedulers(list(variables.values()))
         if found:
-            running = [scheduler for scheduler in found if not _has_finished(scheduler)]
+            running = [scheduler for scheduler in found if not _is_idle(scheduler)]
             return running[0] if len(running) == 1 else None
         frame = frame.f_back
     return None
@@ -90,5 +90,9 @@ def _schedulers(values: list[Any]) -> list[Any]:
     return list(found.values())
 
 
-def _has_finished(scheduler: Any) -> bool:
-    return (getattr(scheduler, "step_index", None) or 0) >= len(scheduler.timesteps)
+def _is_idle(scheduler: Any) -> bool:
+    """Whether it has finished its schedule, or still has the training one that it was made with."""
+    length, config = len(scheduler.timesteps), getattr(scheduler, "config", None)
+    unset = getattr(scheduler, "num_inference_steps", None) is None
+    untouched = unset and length == getattr(config, "num_train_timesteps", None)
+    return untouched or (getattr(scheduler, "step_index", None) or 0) >= length

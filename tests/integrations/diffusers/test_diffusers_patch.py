@@ -128,6 +128,17 @@ def test_someone_elses_replacement_gets_the_exact_calls_and_is_put_back(monkeypa
     assert F.scaled_dot_product_attention is theirs
 
 
+def test_our_own_function_in_torchs_place_leaves_exact_layers_exact(fake_gpu, monkeypatch):
+    model, x = torch.nn.Sequential(torch.nn.ModuleList([Block()])), LONG.float()
+    expected = model[0][0](x)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", scaled_dot_product_attention)
+    assert not torch.equal(model[0][0](x), expected)
+    with patch_diffusers(model, exact_blocks="0"):
+        assert torch.equal(model[0][0](x), expected)
+    with intercept(model, lambda _, *tensors: F.scaled_dot_product_attention(*tensors[:3])):
+        assert torch.equal(model[0][0](x), expected)
+
+
 def test_a_wrapper_added_over_the_patch_outlives_undo():
     model = Block()
     with patch_diffusers(model, always=True):

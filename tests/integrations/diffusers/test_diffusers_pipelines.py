@@ -192,3 +192,6 @@ def test_a_modular_pipeline():
     with patch_diffusers(pipe, always=True, strict=True) as patch:
         assert 0 < relative_error(latents(), exact) < 0.01
     assert patch.stats.quantized == STEPS * CALLS["Flux"]
+    with patch_diffusers(pipe, always=True, exact_last_steps=1) as patch:
+        latents()
+    assert (patch.stats.quantized, patch.stats.exact) == (3, {"late step": 3})

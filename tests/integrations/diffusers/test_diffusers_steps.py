@@ -82,6 +82,24 @@ def test_a_denoiser_inside_a_compiled_function_still_finds_its_step():
         assert [pipe(5), pipe(4)] == ["eeqqe", "eeqe"]
 
 
+def test_a_loop_that_ignores_the_pipelines_unused_scheduler_has_unknown_steps():
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    with patch_diffusers(pipe, always=True, exact_last_steps=1) as patch:
+        for timestep in (1000, 750, 500, 250):
+            pipe.unet(X, timestep)
+    assert patch.stats.exact == {UNKNOWN_STEP: 4}
+
+
+def test_a_loop_with_a_scheduler_of_its_own_beside_the_pipelines():
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    own, letters = diffusers.DDIMScheduler(), ""
+    own.set_timesteps(5)
+    with patch_diffusers(pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        for timestep in [*own.timesteps, *own.timesteps[1:]]:
+            letters += "q" if torch.equal(pipe.unet(X, timestep), QUANTIZED) else "e"
+    assert letters == "eeqqe" + "eeqe"
+
+
 def test_a_step_that_cannot_be_told_stays_exact():
     pipe = SimpleNamespace(unet=Denoiser(), scheduler=diffusers.DDIMScheduler())
     with patch_diffusers(pipe, always=True, exact_last_steps=1) as patch:
