@@ -43,7 +43,7 @@ def running_step(timestep: Any) -> Step | None:
     else:  # DDIM and its like keep no count, and some pipelines step copies of their scheduler
         levels = torch.as_tensor(scheduler.timesteps).unique_consecutive().cpu()
         level = None if timestep is None else float(torch.as_tensor(timestep).max())
-        position, length, order = _position(levels, level), len(levels), 1
+        position, length, order = _position(levels, level, generation.latest), len(levels), 1
         # A count starts only when the first step ends, however the pipeline scales the timestep.
         if hasattr(scheduler, "step_index") and generation.opening in ([], [level]):
             generation.opening = [level]
@@ -59,13 +59,12 @@ def running_step(timestep: Any) -> Step | None:
     return Step((position - first) // order, math.ceil((length - first) / order))
 
 
-def _position(levels: torch.Tensor, level: float | None) -> int | None:
-    """Where a timestep lies in the schedule. Some pipelines divide it by 1,000."""
-    for scaled in () if level is None else (level, 1000 * level):
-        position = nearest(levels, scaled)
-        if math.isclose(float(levels[position]), scaled, rel_tol=_TOLERANCE):
-            return position
-    return None
+def _position(levels: torch.Tensor, level: float | None, latest: int) -> int | None:
+    """Where a timestep lies in the schedule. Some pipelines divide it by 1,000, so a 1 may be the
+    first or the last: the next place that fits is taken."""
+    places = {x: nearest(levels, x) for x in (() if level is None else (level, 1000 * level))}
+    fits = [at for x, at in places.items() if math.isclose(levels[at], x, rel_tol=_TOLERANCE)]
+    return min(fits, key=lambda position: (position < latest, position), default=None)
 
 
 def _running_scheduler() -> Any:

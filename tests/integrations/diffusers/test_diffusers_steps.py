@@ -227,6 +227,16 @@ def test_an_own_loop_that_rescales_its_timesteps(given, copied, skipped):
         assert [generate(), generate()] == 2 * ["eeqqe"]
 
 
+@pytest.mark.parametrize("divisor", [1, 1000])
+def test_a_timestep_of_1_may_be_the_first_or_the_last(divisor):
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    pipe.scheduler.set_timesteps(4)
+    assert pipe.scheduler.timesteps[[0, -1]].tolist() == pytest.approx([1000, 1])
+    with patch_diffusers(pipe, always=True, exact_last_steps=1):
+        outs = [pipe.unet(X, timestep / divisor) for timestep in pipe.scheduler.timesteps]
+    assert [torch.equal(out, QUANTIZED) for out in outs] == [True, True, True, False]
+
+
 @pytest.mark.skipif(find_spec("cache_dit") is None, reason="needs cache-dit")
 def test_cache_dit():
     """In a process of its own, since importing it changes diffusers."""
