@@ -22,7 +22,7 @@ class Host:
 
     def attend(self, *args, layer="", baseline=router.TORCH, **keywords):
         wishes = {name: keywords.pop(name) for name in router.Request._fields if name in keywords}
-        caller = router.Caller(self.request._replace(**wishes), layer, self.stats.token)
+        caller = router.Caller(self.request._replace(**wishes), layer, self.stats)
         return router.attend(caller, baseline, *args, **keywords)
 
 

@@ -90,7 +90,7 @@ def _measure(case: Capture, runs: tuple[int, float]) -> Row:
         seconds[name] = time.perf_counter() - start
     row = compare(case, contenders, runs=runs)
     stats = Stats()
-    like_torch(partial(router.attend, router.Caller(stats=stats.token), router.TORCH), case)()
+    like_torch(partial(router.attend, router.Caller(stats=stats), router.TORCH), case)()
     [(_, _, outcome)] = stats.rows()
     return row | {
         "route": "quantized" if stats.quantized else f"torch: {outcome.detail}",

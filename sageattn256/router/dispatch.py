@@ -17,7 +17,7 @@ from .decision import Route
 from .measure import Baseline
 from .request import Caller, Request
 from .routes import find_route
-from .stats import KEPT, LEFT, QUANTIZED, REFUSED, Outcome
+from .stats import KEPT, LEFT, QUANTIZED, REFUSED, Outcome, Stats
 
 
 def attend(
@@ -37,25 +37,23 @@ def attend(
     The arguments after `baseline` are torch's.
     """
     request, tensors = caller.request, (query, key, value, attn_mask)
-    if (reason := sdpa.why_unreadable(tensors)) is not None:
-        return conclude(caller, outcome_of(Route(reason, refused=True), request, baseline))
     if request.train and not sdpa.may_get_gradients():
         request = replaced(request, train=False)
     refusal = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, request.train)
-
-    exported = type(query) not in sdpa.PLAIN
-    if exported or is_dynamo_compiling():  # the graph is then the memo
+    if is_dynamo_compiling() or type(query) not in sdpa.PLAIN or query.is_nested or key.is_nested:
+        # These calls may have no sizes, or symbolic ones. A graph is its own memo.
         route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal, traced=True)
-        outcome = outcome_of(route, request, baseline, None if exported else tensors)
         out = None if route.reason else _run(route, request, tensors, is_causal, scale)
-        return conclude(caller, outcome, out)
+        sized = tensors if out is not None and is_dynamo_compiling() else None
+        return conclude(caller, outcome_of(route, request, baseline, sized), out)
 
     # The key is all that `find_route` depends on. Mixed devices are an error here as in torch.
     autocast = is_any_autocast_enabled() and sdpa.autocast_dtype(query.device)
-    mask = None if attn_mask is None else (attn_mask.shape, attn_mask.dtype)
+    mask = None if attn_mask is None else (attn_mask.shape, attn_mask.dtype, type(attn_mask))
     memo = _memo(
         (request, baseline.name, kernel_settings(), autocast, mask, is_causal, enable_gqa, refusal),
         (query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device),
+        (type(key), type(value)),
     )
     if time.monotonic() >= memo.expires:
         route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
@@ -77,7 +75,10 @@ def conclude(caller: Caller, outcome: Outcome, out: Any = None) -> Any:
         got = f"; got a query of shape {shape} and {keys} keys" if shape else ""
         message = f"strict=True, and a call{where} cannot run quantized: {reason}{got}"
         raise UnsupportedError(message, reason)
-    stats.count(caller.stats, caller.layer, outcome, out)
+    if isinstance(caller.stats, Stats):
+        caller.stats.add(caller.layer, outcome)
+    else:
+        stats.count_by_token(caller.stats, caller.layer, outcome, out)
     return out
 
 
@@ -91,7 +92,10 @@ def outcome_of(
     elif route.reason is not None:
         how = REFUSED if route.refused else LEFT
         detail = route.reason.replace("torch is faster", f"{baseline.host} is faster")
-    shape, keys = ((), 0) if tensors is None else (tuple(tensors[0].shape), tensors[1].shape[-2])
+    shape: tuple[int, ...] = ()
+    keys = 0
+    if tensors is not None and tensors[1].ndim > 1:
+        shape, keys = tuple(tensors[0].shape), tensors[1].shape[-2]
     return Outcome(shape, keys, how, detail, route.speedup, route.saved_ms)
 
 

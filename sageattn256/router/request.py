@@ -1,6 +1,8 @@
-"""What a caller wants for a call. These records hold only constants, which a graph can keep."""
+"""What a caller wants for a call. A request holds only constants, which a graph can keep."""
 
 from typing import NamedTuple
+
+from .stats import Stats
 
 Span = tuple[int | None, int | None]  # a slice's ends; a slice itself cannot be hashed
 NO_TOKENS: Span = (0, 0)
@@ -32,4 +34,4 @@ class Caller(NamedTuple):
 
     request: Request = Request()
     layer: str = ""
-    stats: str | None = None  # the token of the `Stats` that counts the call
+    stats: Stats | str | None = None  # what counts the call; in a graph, its token

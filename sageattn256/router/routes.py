@@ -34,6 +34,8 @@ def find_route(
 ) -> Route:
     if request.keep_exact is not None:
         return Route(request.keep_exact)
+    if (reason := sdpa.why_unreadable(tensors)) is not None:
+        return Route(reason, refused=True)
     if sdpa.only_math_is_enabled():  # as for second derivatives, which our kernels lack
         return Route(MATH_ONLY)
     tensors = tensors if refusal else sdpa.autocast(*tensors)

@@ -77,9 +77,11 @@ class Layer:
     def __init__(
         self, name: str, counts: Stats | None, requests: Mapping[str, Request], progress: Progress
     ) -> None:
-        self.progress, self._counts = progress, counts  # a token keeps no Stats alive
+        self.progress, self._counts, self._name = progress, counts, name
         token = "" if counts is None else counts.token
-        self.callers = {phase: Caller(wish, name, token) for phase, wish in requests.items()}
+        self.callers = {
+            phase: Caller(wish, name, counts or token) for phase, wish in requests.items()
+        }
         self._trains = requests[ORDINARY].train
         # As text, which stays a constant under `dynamic=True`. A graph that held the layer's own
         # name could not serve the blocks that repeat the layer.
@@ -113,9 +115,8 @@ class Layer:
 
     @starts_no_graph_below
     def _report_bypass(self) -> None:
-        if self.in_graphs[self.progress.phase_in_graphs] not in _calling_in_graphs:
-            _, name, token = self.callers[ORDINARY]
-            stats.count(token, name, Outcome((), 0, LEFT, BYPASSED))
+        if self._counts and self.in_graphs[self.progress.phase_in_graphs] not in _calling_in_graphs:
+            self._counts.add(self._name, Outcome((), 0, LEFT, BYPASSED))
 
 
 # Calls in this layer stay exact and uncounted. Handlers and wrappers of torch's function run in it.

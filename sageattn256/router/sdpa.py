@@ -30,7 +30,7 @@ def is_subclass(x: object) -> bool:
 def why_unreadable(tensors: Tensors) -> str | None:
     """Why not even the sizes of these tensors can be relied on, if so."""
     for x in tensors:
-        if x is not None and ((type(x) is not Tensor and is_subclass(x)) or x.is_nested):
+        if x is not None and (is_subclass(x) or x.is_nested):
             return SUBCLASS
     return "mismatched shapes" if tensors[0].ndim < 2 or tensors[1].ndim < 2 else None
 

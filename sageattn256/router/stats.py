@@ -57,7 +57,7 @@ class Stats:
 
     def __init__(self, host: str = "torch") -> None:
         self.host = host
-        self._counts: dict[Outcome, Counter[str]] = {}
+        self._counts: dict[Outcome, dict[str, int]] = {}  # by layer
         self._logged: set[str] = set()
         with _lock:
             # With the last patch's token, the next one can run the graphs compiled for it.
@@ -164,8 +164,8 @@ class Stats:
                     self.log_once(outcome.detail, warn)
                 if len(self._counts) >= MOST_OUTCOMES:
                     outcome = Outcome((), 0, outcome.how, outcome.detail)
-                layers = self._counts.setdefault(outcome, Counter())
-            layers[layer] = 1 if once else layers[layer] + 1
+                layers = self._counts.setdefault(outcome, {})
+            layers[layer] = 1 if once else layers.get(layer, 0) + 1
 
     def log_once(
         self, reason: str, warn: bool, message: str = "does not quantize some attention calls"
@@ -188,7 +188,7 @@ class Stats:
 _unreported = Stats()  # for callers without one: it logs their reasons, and nobody reads it
 
 
-def count(token: str | None, layer: str, outcome: Outcome, out: Any = None) -> None:
+def count_by_token(token: str | None, layer: str, outcome: Outcome, out: Any = None) -> None:
     """Count a call into the Stats with this token. `out` is the result of a quantized call.
 
     A compiled graph counts a quantized call whenever it runs. It gets no operator for any other

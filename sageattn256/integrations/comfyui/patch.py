@@ -92,7 +92,7 @@ class _Quantizer:
         if request.keep_exact == NOT_TUNED or (leave and request.keep_exact is None):
             self.miss(layer, leave or NOT_TUNED)
             return call.leave()
-        caller = Caller(request, layer, self.stats.token)
+        caller = Caller(request, layer, self.stats)
         keywords: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.enable_gqa}
         out = attend(caller, call.baseline(), call.q, call.k, call.v, call.mask, **keywords)
         if out is not None:
