@@ -10,7 +10,7 @@ from ..utils.torch_private import is_in_forward_mode
 from ..utils.tracing import is_recorded
 from . import backward, forward
 from .arguments import PACKED, Arguments
-from .keywords import resolve
+from .keywords import check_causal_lengths, check_causal_sequences, resolve
 from .sparse import BLOCK_SIZE, check_sparse
 
 
@@ -116,8 +116,9 @@ def sageattn(
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".
         backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
-        keywords: torch's and FlashAttention's. `scale`, `softmax_scale` and `causal` are honoured.
-            The others, such as `dropout_p`, raise unless their value asks for nothing.
+        keywords: torch's and FlashAttention's. `scale` and `softmax_scale` are honoured, and
+            `causal` where there are as many queries as keys. The others, such as `dropout_p`,
+            raise unless their value asks for nothing.
 
     Returns:
         The output, in q's dtype and layout; with `return_lse`, the output and the LSE.
@@ -126,6 +127,8 @@ def sageattn(
         is_causal, sm_scale = resolve(keywords, is_causal, sm_scale)
     if tensor_layout != "HND" and tensor_layout != "NHD":
         raise ValueError(f"tensor_layout must be 'HND' or 'NHD', got {tensor_layout!r}")
+    if keywords.get("causal") and all(isinstance(x, Tensor) and x.dim() == 4 for x in (q, k)):
+        check_causal_lengths(*(x.shape[tensor_layout.index("N") + 1] for x in (q, k)))
     if sm_scale is not None and type(sm_scale) is not float:
         sm_scale = _as_scale(sm_scale)
     sparse = {}
@@ -185,6 +188,8 @@ def sageattn_varlen(
             "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
             f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
         )
+    if keywords.get("causal"):
+        check_causal_sequences(cu_seqlens_q, cu_seqlens_k)
     call = Arguments(
         q,
         k,

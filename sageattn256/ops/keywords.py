@@ -6,6 +6,7 @@ is honoured, or has a value that asks for nothing, or raises.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..errors import UnsupportedError
@@ -51,6 +52,30 @@ def resolve(keywords: dict[str, Any], is_causal: bool, sm_scale: Any) -> tuple[b
                 raise ValueError(f"{scale_name}={sm_scale!r} and {name}={value!r} disagree")
             scale_name, sm_scale = name, value
     return is_causal, sm_scale
+
+
+def check_causal_lengths(queries: int, keys: int) -> None:
+    """FlashAttention's `causal` aligns to the bottom right, and our kernels to the top left."""
+    if queries != keys:
+        raise ValueError(
+            f"causal=True needs as many queries as keys, got {queries} and {keys}. Pass "
+            "is_causal=True if query i sees keys 0 to i, as in torch. FlashAttention means "
+            "attn_mask=torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)"
+        )
+
+
+def check_causal_sequences(query_starts: Tensor, key_starts: Tensor) -> None:
+    """`check_causal_lengths`, for each of the packed sequences."""
+    if query_starts is key_starts:
+        return
+    if query_starts.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ValueError(
+            "causal=True cannot compare cu_seqlens_q with cu_seqlens_k while a CUDA graph is "
+            "captured; pass one tensor for both, or is_causal=True"
+        )
+    for queries, keys in zip(query_starts.diff().tolist(), key_starts.diff().tolist(), strict=True):
+        if queries and keys:
+            check_causal_lengths(queries, keys)
 
 
 def _check_off(name: str, value: Any) -> None:

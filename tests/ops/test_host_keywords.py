@@ -77,6 +77,23 @@ def test_what_cannot_be_honoured_raises(attend, keywords, error, shown):
         attend(**keywords)
 
 
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+@pytest.mark.parametrize(("queries", "keys"), [(30, 50), (50, 30)])
+def test_flash_attentions_causal_needs_equal_lengths(layout, queries, keys):
+    tensors = [x if layout == "HND" else x.transpose(1, 2) for x in qkv(queries, keys)]
+    with pytest.raises(ValueError, match=f"causal=True needs .* got {queries} and {keys}"):
+        sageattn(*tensors, layout, causal=True)
+    assert_same_bits(sageattn(*tensors, layout, causal=False), sageattn(*tensors, layout))
+
+
+def test_flash_attentions_causal_needs_equal_lengths_in_every_packed_sequence():
+    tensors, cuts = [x[0].transpose(0, 1) for x in qkv(40, 40)], torch.tensor([0, 15, 40])
+    attend = partial(sageattn256.sageattn_varlen, *tensors, cuts)
+    with pytest.raises(ValueError, match="got 15 and 25"):
+        attend(torch.tensor([0, 25, 40]), 25, 25, causal=True)
+    assert_same_bits(attend(cuts.int(), 25, 25, causal=True), attend(cuts, 25, 25, True))
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_keywords_compile_into_one_graph(dynamic):
     torch.compiler.reset()
