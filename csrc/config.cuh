@@ -48,3 +48,4 @@ constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER
 constexpr float kQkScaleFloor = QK_SCALE_FLOOR, kVScaleFloor = V_SCALE_FLOOR;
 constexpr float kMaskedBias = MASKED_BIAS, kSkippedBias = SKIPPED_BIAS;
 constexpr float kUncentredGrowth = UNCENTRED_GROWTH;
+constexpr float kCoarseScale = COARSE_SCALE * kLog2E;  // Q's scales take logits to log2

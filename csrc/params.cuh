@@ -34,12 +34,13 @@ struct Arguments {
   const float* pooled_bias;
 
   Strides q_strides, k_strides, v_strides, out_strides, mask_strides, block_strides;
-  Region<Tile> tile_region;
-  Region<TileScales> scale_region;
-  Region<Channels> channel_region;
+  // The mask's regions come first, so that groups of heads can share them.
   Region<Coverage> coverage_region;
   Region<KeyBits> mask_bit_region;
   Region<u32> unmasked_region;
+  Region<Tile> tile_region;
+  Region<TileScales> scale_region;
+  Region<Channels> channel_region;
   Region<Partial> partial_region;
   Region<Counters> counter_region;
   Region<int> runs_done_region;
@@ -71,6 +72,10 @@ struct Params : Arguments {
   // The token at a position. One beyond the end is never read.
   DEVICE int token(int b, int kv_head, int position) const {
     return kPooled ? order[i64(b * kv_heads + kv_head) * keys + min(position, keys - 1)] : position;
+  }
+  // A pooled key's place among those of all heads. Those beyond the end repeat the last one.
+  DEVICE i64 pool(int b, int kv_head, u32 index) const {
+    return i64(b * kv_heads + kv_head) * pools + min(index, pools - 1);
   }
 
   // Each packed sequence may waste up to one tile, so its place needs no prefix sum.

@@ -27,6 +27,7 @@ struct alignas(16) ByKey {
   DEVICE T& of_key(u32 key) {
     return fours[key / 16 * 4 + key % 8 / 2].values[key % 16 / 8 * 2 + key % 2];
   }
+  DEVICE T of_key(u32 key) const { return const_cast<ByKey*>(this)->of_key(key); }
   DEVICE const Four& around(int i) const { return fours[i / 8 * 4 + lane_index() % 4]; }
 };
 
@@ -38,6 +39,7 @@ struct PerKey : ByKey<u16> {
     return i / 4 % 2 ? words.y : words.x;
   }
   DEVICE float operator[](int i) const { return ptx::unpack<bfloat16>(pair(i), i % 2); }
+  DEVICE float get(u32 key) const { return ptx::to_float(bfloat16{of_key(key)}); }
   DEVICE void set(u32 key, bfloat16 x) { of_key(key) = x.bits; }
 
   // Or a logarithm within +-64, in steps of 1/256. One byte permutation makes it a float that is

@@ -1,10 +1,17 @@
 """What the tests of gradients share: the backends that give them, and the float64 judge."""
 
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
 import torch
-from support import on_backends
+from support import emptied, on_backends
 
 from sageattn256 import sageattn
+from sageattn256.backends.cuda import backward as cuda_backward
+from sageattn256.backends.reference import backward as reference_backward
 from sageattn256.core.accuracy import exact_attention, relative_error
+from sageattn256.ops import backward
 
 every_backward = on_backends("reference", "hopper", "mma")
 
@@ -14,6 +21,17 @@ PEAKED = (0.065, 0.04, 0.03)
 # One token may be this many times further off than the whole: a query that sees a single key has no
 # gradient, and keeps all of delta's error.
 ROW_SLACK = 10
+
+
+@contextmanager
+def falling_back(always):
+    """Every head takes the fallback, or none does, whatever the judge would find."""
+    with (
+        mock.patch.object(cuda_backward, "plan", partial(cuda_backward.plan, fallback=always)),
+        mock.patch.object(reference_backward, "judge_heads", lambda *_: always),
+        mock.patch.object(backward, "_prepared", emptied(backward._prepared)),
+    ):
+        yield
 
 
 def gradients(attend, inputs, grad, **options):

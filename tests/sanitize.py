@@ -46,6 +46,9 @@ def calls(width):
         blocks = torch.ones(-(-270 // side), -(-301 // side), dtype=torch.bool).tril(1)
         yield f"blocks of {side}", qkv(270, 301, width), {"block_mask": blocks, "block_size": side}
     yield "additive mask", qkv(67, 131, width), {"attn_mask": torch.randn(2, 67, 131).bfloat16()}
+    q, k, v = qkv(139, 203, width - 8)
+    yield "large logits", [q * 6, k * 6, v], {"attn_mask": torch.randn(139, 203).bfloat16()}
+    yield "large logits, causal", [q * 6, k * 6, v], {"is_causal": True}
     yield "several waves", qkv(3, 140, width, heads=139), {}
 
 

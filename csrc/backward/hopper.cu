@@ -4,6 +4,8 @@
 // half a tile of keys: one warpgroup sums dV and hands P to the other, which sums dK. That saves
 // working out P twice. L2 could not feed blocks with so few rows, so the two of a tile form a
 // cluster, and share every load.
+#include "backward/fallback.cuh"
+#include "backward/judge.cuh"
 #include "backward/output.cuh"
 #include "backward/prepass.cuh"
 #include "backward/producer.cuh"
@@ -224,7 +226,8 @@ DEVICE Shared& shared_memory() {
 }
 
 // dk needs the terms that dq leaves for its queries. Each warp of dq counts itself as done, so that
-// the second kernel can fill the first one's last wave.
+// the second kernel can fill the first one's last wave. dv waits for that count too: it is what
+// makes the pre-pass's writes visible to a kernel that has not waited for the previous one.
 DEVICE int& warps_done(const Params& p, int b, int kv_head) {
   return p.runs_done(b * p.kv_heads + kv_head);
 }
@@ -269,8 +272,9 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(ATTENTION
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0), warpgroup = warp / 4;
   if (warpgroup == 0) {
     ptx::shrink_registers<kProducerRegisters>();
+    if (warp < 2) wait_for_dq(p.qk, shared.dk.block);
     if (warp == 0) shared.dv.produce(p);
-    if (warp == 1) wait_for_dq(p.qk, shared.dk.block), shared.dk.produce(p);
+    if (warp == 1) shared.dk.produce(p);
   } else if (warpgroup == 1) {
     ptx::grow_registers<kConsumerRegisters>();
     Consumer<Pass::dv, SharedForKeys>{p, shared, shared.dv, 0}.run();

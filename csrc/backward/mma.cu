@@ -1,6 +1,8 @@
 // The three passes on mma.sync. A block takes kRowTiles tiles of rows, and a warp 16 rows. The
 // columns' operands pass through a ring of slots one at a time, since the rows' own take two thirds
 // of an RTX card's shared memory at head_dim 256.
+#include "backward/fallback.cuh"
+#include "backward/judge.cuh"
 #include "backward/output.cuh"
 #include "backward/prepass.cuh"
 #include "backward/weights.cuh"
@@ -8,14 +10,6 @@
 
 constexpr int kTileWarps = kTileTokens / 16;
 static_assert(kThreads == 32 * kTileWarps * kRowTiles, "a warp for each 16 rows");
-
-// The passes are launched as dq, dv, dk, and each fills the last wave of the one before. Only dk
-// needs another's result, that of dq. It starts once all blocks of dv have allowed it, so one of
-// those waits for dq. In the same way the call ends no sooner than dv.
-DEVICE void wait_for_inputs(Pass pass) {
-  if (pass == Pass::dq || blockIdx.x == gridDim.x - 1) ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-}
 
 template <Pass kPass>
 constexpr int kSlots = kStages + (kPass == Pass::dv);  // whose rows leave room for one more
@@ -126,7 +120,8 @@ DEVICE void run_pass(const BackwardParams& p) {
   auto& shared = *reinterpret_cast<Shared<kPass>*>(memory);
   const Block& block = shared.block;
   if (threadIdx.x == 0) shared.block = {p.qk, blockIdx.x};
-  wait_for_inputs(kPass);
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   __syncthreads();
   if (!block.exists()) return;
 

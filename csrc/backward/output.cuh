@@ -52,42 +52,72 @@ DEVICE void prepare_for_dk(TileTerms& terms, int query, float excess) {
   terms.dp_offset.set(query, (terms.dp_offset.get(query) - excess) * factor);
 }
 
+// A token's row of a pass's gradient. One beyond the end takes nothing.
+struct GradientRow {
+  QType* start;
+  int width;
+
+  template <Pass kPass>
+  DEVICE GradientRow(const BackwardParams& p, const RowBlock<kPass>& block, int token) {
+    const GradientArguments& g = p.gradients;
+    const Sequence& sequence = block.sequence;
+    if constexpr (kPass == Pass::dq) {
+      start = g.dq + g.dq_strides.of(block.b, block.first_head, sequence.query_start + token);
+    } else {
+      const Strides& strides = kPass == Pass::dk ? g.dk_strides : g.dv_strides;
+      start = (kPass == Pass::dk ? g.dk : g.dv) +
+              strides.of(block.b, block.kv_head, sequence.key_start + token);
+    }
+    width = token < (kPass == Pass::dq ? sequence.queries : sequence.keys) ? p.qk.head_dim : 0;
+  }
+
+  DEVICE void store(int channel, float (&x)[8], float factor) const {
+    UNROLL
+    for (float& value : x) value = nan_on_overflow<QType>(value * factor);
+    store_octet(start, channel, width, x);
+  }
+};
+
+// Passes on what the dq pass has found out about a thread's row r, and returns the row's dLSE.
+DEVICE float finish_query(const BackwardParams& p, const RowBlock<Pass::dq>& block, int tile,
+                          int row, const GradientSum<Pass::dq>& sum, int r) {
+  const int own = row + row_in_fragment(r), query = tile * kTileTokens + own;
+  TileTerms& terms = block.rows(p, tile).terms;
+  const bool fully_masked =
+      query >= block.sequence.queries || terms.log_p[own].offset == -infinity();
+  float d_lse = 0, size = 0;
+  if (p.ov.lse && !fully_masked)
+    d_lse = Rows(p.ov, block.b, block.first_head, tile, block.sequence).lse(p.ov, query);
+  const float excess = across_lanes<Sum, 4>(sum.row_sum[r]) - d_lse;
+  UNROLL
+  for (int i = 0; i < kDim / 2; ++i)
+    if (row_of(i) == r) size = ptx::max_nan(size, fabsf(sum[i]));
+  size = across_lanes<MaxNan, 4>(size);
+  if (first_column() == 0 && !fully_masked) {
+    prepare_for_dk(terms, own, excess);
+    auto& record = p.records(block.b, block.first_head, block.sequence)[query].for_judge;
+    record.excess = excess, record.dq_size = size;
+  }
+  return d_lse;
+}
+
 // `row` is the fragment's first within its tile.
 template <Pass kPass>
 DEVICE void store_gradient(const BackwardParams& p, const RowBlock<kPass>& block, int tile, int row,
                            GradientSum<kPass>& sum) {
   constexpr bool kOfQueries = kPass == Pass::dq;
-  const GradientArguments& g = p.gradients;
-  QType* const tensor = kOfQueries ? g.dq : kPass == Pass::dk ? g.dk : g.dv;
-  const Strides& strides = kOfQueries          ? g.dq_strides
-                           : kPass == Pass::dk ? g.dk_strides
-                                               : g.dv_strides;
-  const Sequence& sequence = block.sequence;
   const Channels& channels = (kPass == Pass::dv ? p.ov : p.qk).channels(block.b, block.kv_head);
   // Q's scales include sm_scale, in log2.
   const float factor = kOfQueries ? p.qk.scale : kPass == Pass::dk ? kLn2 : 1;
 
   sum.finish();
-  QType* to[2];
-  int width[2];
+  const int first_token = tile * kTileTokens + row;
+  const GradientRow to[2] = {{p, block, first_token + row_in_fragment(0)},
+                             {p, block, first_token + row_in_fragment(1)}};
   float d_lse[2] = {};
   UNROLL
-  for (int r = 0; r < 2; ++r) {
-    const int own = row + row_in_fragment(r), token = tile * kTileTokens + own;
-    const bool exists = token < (kOfQueries ? sequence.queries : sequence.keys);
-    width[r] = exists ? p.qk.head_dim : 0;
-    to[r] =
-        tensor + (kOfQueries ? strides.of(block.b, block.first_head, sequence.query_start + token)
-                             : strides.of(block.b, block.kv_head, sequence.key_start + token));
-    if constexpr (kOfQueries) {
-      TileTerms& terms = block.rows(p, tile).terms;
-      const bool fully_masked = !exists || terms.log_p[own].offset == -infinity();
-      if (p.ov.lse && !fully_masked)
-        d_lse[r] = Rows(p.ov, block.b, block.first_head, tile, sequence).lse(p.ov, token);
-      const float excess = across_lanes<Sum, 4>(sum.row_sum[r]) - d_lse[r];
-      if (first_column() == 0 && !fully_masked) prepare_for_dk(terms, own, excess);
-    }
-  }
+  for (int r = 0; r < 2; ++r)
+    if constexpr (kOfQueries) d_lse[r] = finish_query(p, block, tile, row, sum, r);
 
   UNROLL
   for (int first = 0; first < kDim; first += 32) {
@@ -103,11 +133,8 @@ DEVICE void store_gradient(const BackwardParams& p, const RowBlock<kPass>& block
     UNROLL
     for (int r = 0; r < 2; ++r) {
       UNROLL
-      for (int i = 0; i < 8; ++i) {
-        if (kOfQueries) x[r][i] += d_lse[r] * mean[i];
-        x[r][i] = nan_on_overflow<QType>(x[r][i] * factor);
-      }
-      store_octet(to[r], channel, width[r], x[r]);
+      for (int i = 0; kOfQueries && i < 8; ++i) x[r][i] += d_lse[r] * mean[i];
+      to[r].store(channel, x[r], factor);
     }
   }
 }

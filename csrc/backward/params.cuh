@@ -8,6 +8,9 @@ static_assert(kCtaQ == kCtaK, "tiles are square, so that queries and keys can ch
 static_assert(kSame<QType, KType> && kSame<QType, VType>, "dO and V take the places of Q and K");
 static_assert(kQkFormat == Format::int8 && kIntegerPv, "all five products are INT8");
 constexpr int kTileTokens = kCtaK;
+// sageattn256/core/recipe.py explains these.
+constexpr float kLargestDqError = LARGEST_DQ_ERROR, kLargestLse = LARGEST_LSE;
+constexpr float kSmallestGradientScale = SMALLEST_GRADIENT_SCALE;
 
 // A pass keeps a block of rows and their gradient, and tiles of columns stream by.
 //
@@ -28,7 +31,6 @@ struct Affine {
 // A bfloat16 for each token of a tile.
 struct PerToken : PerKey {
   static DEVICE float rounded(float x) { return ptx::pairs::half(ptx::pairs::pack(x, 0), 0); }
-  DEVICE float get(u32 token) { return ptx::to_float(bfloat16{of_key(token)}); }
   DEVICE void set(u32 token, float x) { of_key(token) = ptx::pairs::pack(x, 0); }
   // As a pair, those of a thread's rows `row` and `row` + 8.
   DEVICE u32 of_rows(u32 row) const {
@@ -56,6 +58,21 @@ struct Side {
   TileTerms& terms;
 };
 
+// What the 8-bit kernels tell judge_heads about a query, and then what the fallback keeps of it.
+union alignas(16) QueryRecord {
+  // All are zero for a fully masked row.
+  struct ForJudge {
+    float q_scale;      // infinite if the row's LSE cannot give its P, so that the head is coarse
+    float d_out_scale;  // zero if all of dO is
+    float excess;       // of the row's sum of dS over dLSE, which it should equal
+    float dq_size;      // the largest magnitude in the row of dQ, while that is still rotated
+  } for_judge;
+  struct alignas(16) ForFallback {
+    float max, inverse_sum, delta;
+  } for_fallback;
+};
+static_assert(sizeof(QueryRecord) == QUERY_RECORD_BYTES, "backward_variants.py has another size");
+
 // backends/cuda/structs.py reads this declaration.
 struct GradientArguments {
   QType* dq;
@@ -67,6 +84,9 @@ struct GradientArguments {
   // A query's terms carry the scale of the operand that the weights then multiply. So the dv pass
   // has its own, and the dq pass rewrites those in query_term_region for the dk pass.
   Region<TileTerms> key_term_region, query_term_region, dv_term_region;
+  Region<QueryRecord> record_region;
+  Region<int> fallback_region;
+  int forced_fallback;  // for all heads, 0 or 1; negative to leave it to judge_heads
 };
 
 struct BackwardParams {
@@ -79,6 +99,14 @@ struct BackwardParams {
   DEVICE int first_query_tile(int b, int head, const Sequence& sequence) const {
     if (!qk.query_starts) return (b * qk.heads + head) * qk.query_blocks;
     return head * (qk.packed_queries / kCtaQ + qk.batch) + sequence.query_start / kCtaQ + b;
+  }
+
+  // Those of one head's queries, in whole tiles.
+  DEVICE QueryRecord* records(int b, int head, const Sequence& sequence) const {
+    return qk.at(gradients.record_region) + i64(first_query_tile(b, head, sequence)) * kTileTokens;
+  }
+  DEVICE int& falls_back(int b, int kv_head) const {
+    return qk.at(gradients.fallback_region)[b * qk.kv_heads + kv_head];
   }
 
   DEVICE Side keys(int stored) const {

@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kGroupThreads, QUANTIZE_BLOCKS)
   static_assert(kGroupThreads >= kTileTokens, "a thread for each key");
   const int key = threadIdx.x;
   if (key >= kTileTokens) return;
-  const float found = ptx::to_float(bfloat16{p.scales(stored).k.of_key(key)});
+  const float found = p.scales(stored).k.get(key);
   const bool masked = run.begin + key >= run.sequence.keys || __float_as_int(found) < 0;
   // Nothing of a key that is not finite may reach the rows that mask it. The others have it in
   // their output. The scale has few enough bits for the bias to cancel exactly.
@@ -68,12 +68,13 @@ extern "C" __global__ void __launch_bounds__(kGroupThreads, QUANTIZE_BLOCKS)
 }
 
 // rowsum(dO * O) of a thread's two rows, less what V's mean adds. It is taken from the rounded dO,
-// whose error then cancels in dP - delta.
+// whose error then cancels in dP - delta. `nonzero` tells whether a row of that has any entry.
 DEVICE void find_delta(const Params& p, const Rows& rows, int row, QTile& d_out,
-                       const float (&scales)[2], float (&delta)[2]) {
+                       const float (&scales)[2], float (&delta)[2], bool (&nonzero)[2]) {
   const Channels& channels = rows.channels(p);
   const int channel = 4 * first_column();
   float sum[2] = {};
+  u64 any_bytes[2] = {};
   UNROLL_BY(4)
   for (int first = 0; first < kDim; first += 32) {
     Octet<bfloat16> rotated[2];
@@ -83,6 +84,7 @@ DEVICE void find_delta(const Params& p, const Rows& rows, int row, QTile& d_out,
       const int own = row + row_in_fragment(r);
       out[r] = Row<QType>(rows.output(p, own), 1, channel, rows.width(p, own)).load(first);
       const u64 bytes = d_out.at<u64>(own, first / 64 * 64 + 2 * channel + first % 64 / 4);
+      any_bytes[r] |= bytes;
       auto bits = [&](int i) { return __float_as_uint(static_cast<signed char>(bytes >> 8 * i)); };
       UNROLL
       for (int i = 0; i < 4; ++i)
@@ -96,7 +98,10 @@ DEVICE void find_delta(const Params& p, const Rows& rows, int row, QTile& d_out,
       sum[i / 8] += rounded[i / 8][i % 8] * (out[i / 8][i % 8] - mean[i % 8]);
   }
   UNROLL
-  for (int r = 0; r < 2; ++r) delta[r] = across_lanes<Sum, 4>(sum[r]) * scales[r];
+  for (int r = 0; r < 2; ++r) {
+    delta[r] = across_lanes<Sum, 4>(sum[r]) * scales[r];
+    nonzero[r] = across_lanes<Max, 4>(any_bytes[r] != 0);
+  }
 }
 
 // A block takes one tile of Q and dO, and a warp 16 rows of it.
@@ -125,7 +130,8 @@ extern "C" __global__ void __launch_bounds__(kQueryThreads)
   UNROLL
   for (float& scale : d_out_scale) scale = PerToken::rounded(scale);
   __syncthreads();
-  find_delta(ov, rows, row, side.dp.k, d_out_scale, delta);
+  bool has_d_out[2];
+  find_delta(ov, rows, row, side.dp.k, d_out_scale, delta, has_d_out);
 
   UNROLL
   for (int r = 0; r < 2; ++r) {
@@ -134,10 +140,17 @@ extern "C" __global__ void __launch_bounds__(kQueryThreads)
     if (first_column()) continue;
     // The scale is never zero, for a masked key's -inf.
     Affine log_p = {q_scale[r] + kQkScaleFloor, (shift - lse) * kLog2E};
-    Affine dp = {d_out_scale[r], (ov.lse ? rows.lse(ov, query) : 0) - delta[r]};
-    // Behind the lowest float, a row's LSE has no bits left for its sum.
-    if (own >= rows.count() || lse == -infinity() || lse - shift <= kSkippedBias)
+    const float d_lse = ov.lse ? rows.lse(ov, query) : 0;
+    Affine dp = {d_out_scale[r], d_lse - delta[r]};
+    QueryRecord::ForJudge record = {log_p.scale, has_d_out[r] ? dp.scale : 0};
+    // Behind the lowest float, a row's LSE has no bits left for its sum. If the row has a gradient,
+    // which padding has not, that is left to the fallback.
+    const bool fully_masked = own >= rows.count() || lse == -infinity();
+    if (fully_masked || fabsf(lse - shift) > kLargestLse) {
+      record = {!fully_masked && (has_d_out[r] || dp.offset != 0) ? infinity() : 0};
       log_p = {1, -infinity()}, dp = {0, 0};
+    }
+    both.records(b, rows.head, rows.sequence)[rows.first_query + own].for_judge = record;
     side.terms.log_p[own] = log_p, side.terms.dp_scale.set(own, dp.scale);
     side.terms.dp_offset.set(own, dp.offset);
     TileTerms& for_dv = both.queries(stored, Pass::dv).terms;

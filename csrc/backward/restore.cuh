@@ -25,6 +25,6 @@ DEVICE void restore(const Octet<bfloat16> (&rotated)[2], const QueryFactors& fac
     const float of_keys = __uint_as_float((254 - 5 << 23) - __float_as_uint(of_queries[i]));
     UNROLL
     for (int r = 0; r < 2; ++r)
-      x[r][i] = y[i / 2 * 4 + 2 * r + i % 2] * (kSide == Restore::keys ? of_queries[i] : of_keys);
+      x[r][i] = y[octet_index(r, i)] * (kSide == Restore::keys ? of_queries[i] : of_keys);
   }
 }

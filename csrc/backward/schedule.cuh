@@ -37,10 +37,17 @@ struct RowBlock {
   int first_tile, tiles;  // of rows: this block's first, and all that the sequence has
   int begin, end;         // tiles of columns
 
+  static DEVICE u32 blocks_a_head(const Params& p) {
+    return ceil_div(kOfQueries ? p.query_blocks : p.key_tiles, kRowTiles);
+  }
+  static DEVICE int count(const Params& p) {
+    return p.batch * (kOfQueries ? p.heads : p.kv_heads) * blocks_a_head(p);
+  }
+
   RowBlock() = default;
   // Heads go one after the other, to stay in the L2 cache, and a causal mask's long blocks first.
   DEVICE RowBlock(const Params& p, u32 index) {
-    const u32 blocks = ceil_div(kOfQueries ? p.query_blocks : p.key_tiles, kRowTiles);
+    const u32 blocks = blocks_a_head(p);
     const u32 heads = kOfQueries ? p.heads : p.kv_heads, head = index / blocks % heads;
     b = index / blocks / heads, sequence = p.sequence(b);
     const int query_tiles = ceil_div(sequence.queries, kCtaQ);

@@ -22,6 +22,18 @@ struct DpTerms {
       : scales(terms.dp_scale.of_rows(row)), offsets(terms.dp_offset.of_rows(row)) {}
 };
 
+// Applies the masks to a tile whose place is masked. `row` is the fragment's first within the tile.
+template <Pass kPass, class Logit>
+DEVICE void mask_tile(const Params& p, const RowBlock<kPass>& block, const TileInfo& info,
+                      int row_tile, int row, Logit (&logits)[kScores]) {
+  TilePlace place = info.place;
+  if (!kReadsMask) place.on_edge = true, place.reads_mask = false;
+  const Rows queries(p, block.b, info.column.head, kPass == Pass::dq ? row_tile : info.column.tile,
+                     block.sequence);
+  if constexpr (kPass == Pass::dq) TileMask(p, queries, row, place).apply(logits);
+  else TransposedMask(p, queries, row, place).apply(logits);
+}
+
 // The first product's result. A tile calls mask(), and then takes each score's P.
 template <Pass kPass>
 struct Logits {
@@ -55,16 +67,9 @@ struct Logits {
       x[i] = __float_as_uint(log_p(rows, i)), ptx::pin(x[i]);
     if (kMasksLogits) ptx::arithmetic_fence();
     if (__builtin_expect(!masked, true)) return;
-    TilePlace place = info.place;
-    if (!kReadsMask) place.on_edge = true, place.reads_mask = false;
-    auto apply = [&](const auto& mask) {
-      if constexpr (kMasksLogits) mask.apply(reinterpret_cast<float (&)[kScores]>(x));
-      else mask.apply(x);
-    };
-    const Rows queries(p, block.b, info.column.head,
-                       kPass == Pass::dq ? row_tile : info.column.tile, block.sequence);
-    if constexpr (kPass == Pass::dq) apply(TileMask(p, queries, row, place));
-    else apply(TransposedMask(p, queries, row, place));
+    if constexpr (kMasksLogits)
+      mask_tile(p, block, info, row_tile, row, reinterpret_cast<float (&)[kScores]>(x));
+    else mask_tile(p, block, info, row_tile, row, x);
   }
 
   DEVICE float p(const RowTerms& rows, int i) const {

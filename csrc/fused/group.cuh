@@ -29,10 +29,7 @@ struct Run {
   }
 
   DEVICE bool is_pooled(u32 key) const { return kPooled && key >= first_pooled; }
-  // A pooled key's place among all heads'. Those beyond the end repeat the last one.
-  DEVICE i64 pool(const Params& p, u32 key) const {
-    return i64(b * p.kv_heads + kv_head) * p.pools + min(key - first_pooled, p.pools - 1);
-  }
+  DEVICE i64 pool(const Params& p, u32 key) const { return p.pool(b, kv_head, key - first_pooled); }
   DEVICE bool is_unmasked(u32 key) const {
     return !kHasMask || is_pooled(key) || unmasked[key / 32] >> key % 32 & 1;
   }

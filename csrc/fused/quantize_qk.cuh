@@ -148,7 +148,10 @@ DEVICE void start_lse(const Params& p, const Rows& rows, int row) {
 // rows from `row`. Where registers allow they are loaded at once, and other work can hide the wait.
 struct QueryRows {
   static constexpr int kBlocks = kDim / 32;
-  static constexpr bool kAtOnce = kAligned && sizeof(QType) == 2;
+  // How many are loaded at once. Hopper's widest kernel with biases has no registers for all.
+  static constexpr int kAtOnce = !kAligned || sizeof(QType) != 2 ? 0
+                                 : kDim == 256 && !kBoolMask     ? 6
+                                                                 : kBlocks;
   Row<QType> sources[2];
   Octet<QType> raw[kBlocks][2];
 
@@ -156,7 +159,7 @@ struct QueryRows {
       : sources{query_row(p, rows, row + row_in_fragment(0)),
                 query_row(p, rows, row + row_in_fragment(1))} {
     UNROLL
-    for (int block = 0; kAtOnce && block < kBlocks; ++block) load(block);
+    for (int block = 0; block < kAtOnce; ++block) load(block);
   }
   DEVICE void load(int block) {
     UNROLL
@@ -170,7 +173,7 @@ struct QueryRows {
     float x[kDim / 2] = {};
     UNROLL
     for (int block = 0; block < kBlocks; ++block) {
-      if (!kAtOnce) load(block);
+      if (block >= kAtOnce) load(block);
       rotate(raw[block], factors.bits + 32 * block + 4 * first_column(), x + 16 * block, lane);
     }
     UNROLL

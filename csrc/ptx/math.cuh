@@ -96,6 +96,14 @@ DEVICE T* opaque(T* x) {
   return x;
 }
 
+// As lane_index(), but from another register. What follows from it is then not shared with other
+// code, and takes no registers in between.
+DEVICE u32 fresh_lane_index() {
+  u32 lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 // A value in a register of its own, by adding a zero that the assembler cannot see: all our grids
 // are flat. It would otherwise copy a word that lies in two groups of registers anew for each use.
 DEVICE u32 copy(u32 x) { return x + blockIdx.y; }

@@ -16,6 +16,13 @@ DEVICE void load_matrices(u32 (&to)[4], u32 address) {
                : "memory");
 }
 
+// Transposes a matrix of 8 x 8 numbers of 16 bits, of which lane 4g + t holds row g's pair t.
+DEVICE u32 transpose_matrix(u32 pair) {
+  u32 transposed;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(transposed) : "r"(pair));
+  return transposed;
+}
+
 // Ends a basic block, by a branch that no shared address takes. Within one, the assembler starts
 // loads so early that it runs out of registers.
 DEVICE void end_block(u32 any_address) {

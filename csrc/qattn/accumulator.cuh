@@ -76,16 +76,20 @@ struct OutputAccumulator<false> : RowSums {
     for (int i = 0; i < kDim / 2; ++i) o[i] *= factor[row_of(i)];
   }
 
-  // Leaves P as the fast paths do, with no scale of its own, which saves them its registers.
-  DEVICE void add_general(Probabilities& p) {
+  // Does begin_tile()'s work on the row sums early, which frees the tile's max and sum.
+  DEVICE void add_sums(Probabilities& p) {
     if (needs_rescale) rescale(p);
     needs_rescale = false;
+    UNROLL
+    for (int r = 0; r < 2; ++r) row_sum[r] += tile_weight[r] * p.tile_sum[r], p.tile_sum[r] = 0;
+  }
+
+  // Leaves P as the fast paths do, with no scale of its own, which saves them its registers.
+  DEVICE void add_general(Probabilities& p) {
+    add_sums(p);
     add_uncentred_sum(p);
     UNROLL
-    for (int r = 0; r < 2; ++r) {
-      row_sum[r] += tile_weight[r] * p.tile_sum[r], p.tile_sum[r] = 0;
-      tile_weight[r] *= p.p_scale[r], p.p_scale[r] = 1;
-    }
+    for (int r = 0; r < 2; ++r) tile_weight[r] *= p.p_scale[r], p.p_scale[r] = 1;
   }
 
   DEVICE void begin_tile(const Probabilities& p) {
@@ -140,6 +144,7 @@ struct OutputAccumulator<true> : RowSums {
     needs_rescale = __any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1]);
   }
 
+  DEVICE void add_sums(const Probabilities&) {}  // check_max() has
   DEVICE void add_general(const Probabilities& p) { add_uncentred_sum(p); }
 
   DEVICE void begin_tile(const Probabilities&) {

@@ -182,7 +182,7 @@ struct Consumer {
           result.check_max(probabilities);
         } else {
           wait_for_scores(scores);
-          probabilities = softmax.general(scores, mask, obstacles);
+          probabilities = softmax.general(scores, mask, obstacles, result.o);
           result.check_max(probabilities);
           result.add_general(probabilities);
         }

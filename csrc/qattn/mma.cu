@@ -8,16 +8,23 @@ static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 // The next tile's addresses are worked out during Q times K, unless its scores take all registers.
 constexpr bool kFetchAmongProducts = kFragments * kScores < 128;
-// The softmax's set-up hides behind Q times K too. Two fragments leave it no registers there.
-constexpr bool kSetUpAhead = kFragments == 1;
+// The softmax's set-up hides behind Q times K too. Two fragments leave it no registers there, and
+// under ping-pong the first half has the scales only after the tile's second barrier.
+constexpr bool kSetUpAhead = kFragments == 1 && !PING_PONG;
+// At head_dim 128, two fragments have no registers for a tile's sums after its softmax either.
+constexpr bool kAddsSumsEarly = kFragments == 2 && kDim == 128;
 
 // Ping-pong, for a block that has an SM to itself: the second half of its warps runs half a tile
 // behind the first, so that each half's softmax hides behind the other's Q times K. A tile then has
-// two barriers. The first half fetches K and the second V, each just as its buffer comes free.
+// two barriers. The first half fetches K, and the second V and the scales, each just as its buffer
+// comes free.
 constexpr bool kPingPong = PING_PONG;
 static_assert(!kPingPong || kStages == 2, "the halves alternate between two stages");
 DEVICE bool runs_behind() { return kPingPong && threadIdx.x >= kThreads / 2; }
-DEVICE void sync_block() { ptx::barrier_sync(0, kThreads); }  // the halves meet at different places
+DEVICE void sync_block() {
+  if (kPingPong) ptx::barrier_sync_anywhere(0, kThreads);
+  else ptx::barrier_sync(0, kThreads);
+}
 
 struct Stage {
   Tile tile;
@@ -66,8 +73,10 @@ struct Queries {
 DEVICE void add_values(Accumulator (&results)[kFragments],
                        const Probabilities (&probabilities)[kFragments], const VTile& v) {
   const Operands<VTile, false> values(v);
-  constexpr int kChunk = kFragments == 2 && kPvBytes == 2 ? 16 : 32;           // as registers allow
-  constexpr bool kFenceSuffices = kFragments == 2 && kIntegerPv && !kHasMask;  // and is faster
+  constexpr int kChunk = kFragments == 2 && kPvBytes == 2 ? 16 : 32;  // as registers allow
+  // A fence is faster than ending the basic block, but keeps only these variants from spilling.
+  constexpr bool kFenceSuffices =
+      kFragments == 2 && kIntegerPv && !kHasMask && __CUDA_ARCH__ < 1200;
   UNROLL
   for (int first = 0; first < kDim; first += kChunk) {
     u32 products[kFragments][product_words(kChunk)] = {};
@@ -172,11 +181,14 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
         probabilities[f] = softmax[f].by_group(scores[f]);
         results[f].check_max(probabilities[f]);
       }
+      UNROLL
+      for (int f = 0; kAddsSumsEarly && f < kFragments; ++f) results[f].add_sums(probabilities[f]);
     } else {
       UNROLL
       for (int f = 0; f < kFragments; ++f) {
         const TileMask mask(p, work.rows, row(f), place);
-        probabilities[f] = softmax[f].general(scores[f], mask, softmax[f].obstacles(place));
+        probabilities[f] =
+            softmax[f].general(scores[f], mask, softmax[f].obstacles(place), results[f].o);
         results[f].check_max(probabilities[f]);
         results[f].add_general(probabilities[f]);
       }

@@ -43,7 +43,7 @@ DEVICE void store_result(const Params& p, const WorkTile& work, const ValueSprea
   auto channel = [&](int part) { return 32 * part + first_channel; };
   auto gather = [&](float (&x)[8], int part, int r) {
     UNROLL
-    for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + i / 2 * 4 + 2 * r + i % 2);
+    for (int i = 0; i < 8; ++i) x[i] = result.mean(16 * part + octet_index(r, i));
   };
 
   const float uncentred_sum[2] = {result.uncentred_sum_of(0), result.uncentred_sum_of(1)};

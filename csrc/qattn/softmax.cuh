@@ -4,10 +4,11 @@
 // weights times V's scales are P * exp2(tile_max) * p_scale / kPLimit. There are three paths:
 //  - by_group, where the keys of each group share their scales, as most do;
 //  - by_value, where V has a scale for each key;
-//  - by_key for all else: a scale for each key in K too, a bias, or extreme numbers.
+//  - by_key for all else: a scale for each key in K too, a bias, or coarse keys.
 #pragma once
 #include "fragment.cuh"
 #include "ptx/convert.cuh"
+#include "qattn/coarse.cuh"
 #include "qattn/mask.cuh"
 
 struct Probabilities {
@@ -106,7 +107,7 @@ struct Softmax {
         ptx::pin(factor[g][r]), ptx::pin(base[g][r]);
       }
     }
-    is_plain = !__any_sync(kWholeWarp, (flags() != 0) | has_huge_factor() | place.masked());
+    is_plain = !__any_sync(kWholeWarp, (flags() != 0) | has_coarse_group() | place.masked());
   }
 
   // Those of GroupScales, for K in the low half and V in the high one.
@@ -117,23 +118,25 @@ struct Softmax {
     return all;
   }
 
-  // Beyond this, a logit's rounding error could overflow P.
-  DEVICE bool has_huge_factor() const {
+  // As CoarseKeys::any(), for groups that share a scale and for this thread's rows.
+  DEVICE bool has_coarse_group() const {
     float largest = scales.group[0].load().k;
     UNROLL
     for (int g = 1; g < kGroups; ++g) largest = fmaxf(largest, scales.group[g].load().k);
-    return largest * fmaxf(q_scale[0], q_scale[1]) > 1000 / (kQkLimit * kQkLimit);
+    return largest * fmaxf(q_scale[0], q_scale[1]) > kCoarseScale;
   }
 
   // What keeps the whole warp off by_group, as flags of GroupScales.
   DEVICE u32 obstacles(const TilePlace& place) const {
-    const u32 both = flags(), needs_by_key = has_huge_factor() || place.adds_bias();
+    const u32 both = flags(), needs_by_key = has_coarse_group() || place.adds_bias();
     return ptx::warp_or((both | both >> 16) & 0xffff | needs_by_key * GroupScales::kByKey);
   }
 
   // Any tile. It works out the factors again, as holding them would take by_key's registers.
-  DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 obstacles) const {
-    if (obstacles & GroupScales::kByKey) return by_key(scores, mask);
+  // Coarse keys borrow those of the output accumulator `o`, and leave it as it was.
+  template <class Sums>
+  DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 obstacles, Sums& o) const {
+    if (obstacles & GroupScales::kByKey) return by_key(scores, mask, o);
     const Softmax again(scales, q_scale, mask.place);
     mask.apply(scores);
     if (obstacles) return again.by_value<true>(scores);
@@ -203,14 +206,26 @@ struct Softmax {
     return out;
   }
 
-  DEVICE Probabilities by_key(const Scores& scores, const TileMask& mask) const {
+  template <class Sums>
+  DEVICE Probabilities by_key(const Scores& scores, const TileMask& mask, Sums& o) const {
+    auto scale_scores = [&](float (&logits)[kScores]) {
+      UNROLL
+      for (int i = 0; i < kScores; ++i) {
+        // Not fused with taking off the max, which would leave huge logits their rounding error.
+        float x =
+            __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
+        if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(x);
+        ptx::pin(x), logits[i] = x;
+        if (i % 16 == 15) ptx::schedule_fence();
+      }
+    };
     float p[kScores];
+    if (const CoarseKeys coarse(scales, q_scale); __builtin_expect(coarse.any(), false))
+      coarse.fill(p, scale_scores, mask, o);
+    else scale_scores(p);
     UNROLL
-    for (int i = 0; i < kScores; ++i) {
-      // Not fused with taking off the max, which would leave huge logits their rounding error.
-      p[i] = __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
-      if (kPooled) p[i] += scales.pooled_bias(i);
-      if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(p[i]);
+    for (int i = 0; kPooled && i < kScores; ++i) {
+      p[i] += scales.pooled_bias(i);
       ptx::pin(p[i]);
       if (i % 16 == 15) ptx::schedule_fence();
     }

@@ -16,8 +16,21 @@ class Group(NamedTuple):
     kv_heads: slice
     heads: slice
 
+    @classmethod
+    def first(cls, problem: Problem) -> "Group":
+        """The smallest group: one KV head, of one batch entry or of all packed sequences."""
+        entries = slice(None if problem.packed else 1)
+        return cls(entries, slice(0, 1), slice(0, problem.heads // problem.kv_heads))
+
     def part_of(self, operand: str) -> tuple[slice, slice]:
         return self.entries, self.kv_heads if operand in ("k", "v") else self.heads
+
+    def mask_part(self, problem: Problem) -> tuple[int, ...]:
+        """Equal for two groups that have the same part of the masks."""
+        masks = [x for x in (problem.mask, problem.block_mask) if x]
+        starts = self.entries.start or 0, self.heads.start
+        varies = (problem.density or any(x.strides[axis] for x in masks) for axis in (0, 1))
+        return tuple(start for start, counts in zip(starts, varies, strict=True) if counts)
 
     def of_problem(self, problem: Problem) -> Problem:
         parts = {}
@@ -34,7 +47,10 @@ class Group(NamedTuple):
 
 
 def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[Group]:
-    """The fewest even groups that fit the workspace: whole batch entries, else KV heads."""
+    """The fewest even groups that fit the workspace: whole batch entries, else KV heads.
+
+    Groups that have the same part of the masks follow one another.
+    """
     ratio = problem.heads // problem.kv_heads
 
     def group(entries: slice, first: int, count: int) -> Group:
@@ -55,7 +71,8 @@ def groups(problem: Problem, workspace_bytes: Callable[[Problem], int]) -> list[
         entries = [slice(first, first + step) for first in range(0, problem.batch, step)]
     count = largest(problem.kv_heads, lambda n: group(entries[0], 0, n)) or 1
     firsts = range(0, problem.kv_heads, count)
-    return [group(part, first, count) for part, first in product(entries, firsts)]
+    found = (group(part, first, count) for part, first in product(entries, firsts))
+    return sorted(found, key=lambda each: each.mask_part(problem))
 
 
 def bounded(

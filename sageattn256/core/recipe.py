@@ -39,11 +39,23 @@ UNEVEN_OVER_MEAN = 3.0
 UNEVEN_OVER_MIN = 8.0
 QK_SCALE_FLOOR = 2.0**-120
 V_SCALE_FLOOR = 2.0**-40
+# A logit to which rounding Q and K would add more noise than this is coarse, and is taken from the
+# inputs instead. Gaussian data stay about five times below.
+COARSE_NOISE = 0.08
 # A key with at most this bias from every query counts as masked: it shapes no mean or shared scale.
 # Models pad with anything from -100 to -inf. The bias itself is still added exactly.
 MASKED_BIAS = -50.0
 # A tile with at most this bias is skipped, if every row has a key above half of it.
 SKIPPED_BIAS = -60000.0  # float16's lowest is -65504
+
+# A KV head's gradients are worked out again from the inputs if any of its logits may be coarse, or:
+# - the error of its dQ is estimated above this, from what its rows of dS fail to sum to;
+LARGEST_DQ_ERROR = 0.055
+# - a row with a gradient has an LSE of more than this magnitude, whose rounding would show in P;
+LARGEST_LSE = 2.0**17
+# - dO's scales, or their products with the others', are below this. A long row's weights would
+#   then reach QK_SCALE_FLOOR.
+SMALLEST_GRADIENT_SCALE = 2.0**-95
 
 
 @dataclass(frozen=True)
@@ -78,6 +90,14 @@ def padded_head_dim(head_dim: int) -> int:
 def group_keys(head_dim: int, tile_keys: int) -> int:
     """The keys that may share a scale."""
     return 32 if head_dim > 128 else tile_keys
+
+
+def coarse_scale(head_dim: int, qk_dtype: str) -> float:
+    """A logit is coarse where its query's scale times its key's times `scale` exceeds this."""
+    # Each channel of either side errs by 1 / sqrt(12) of a step, and meets about 40 of the other.
+    for_int8 = COARSE_NOISE / (40 * (padded_head_dim(head_dim) / 6) ** 0.5)
+    # FP8 errs more on tokens of the same size, so their limit is half as large.
+    return for_int8 if qk_dtype == "int8" else for_int8 * (127 / QK_LIMIT[qk_dtype]) ** 2 / 2
 
 
 def check_options(

@@ -51,9 +51,20 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
         raise _refusal(f"an input requires a gradient through density={call.density}")
     backends.check_backward(*forward.select(call, call.q.device))
     tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
-    ctx.save_for_backward(*output, *tensors.values())
+    ctx.save_for_backward(*output, *map(_kept, tensors.values()))
     ctx.names, ctx.call = list(tensors), replaced(call, **dict.fromkeys(tensors))
     ctx.set_materialize_grads(False)
+
+
+def _kept(x: Tensor) -> Tensor:
+    """Bool masks and sequence starts are saved as copies, with their broadcast axes unexpanded.
+
+    torch converts a bool mask, so its callers may refill one before the backward pass, or make it
+    under `inference_mode`.
+    """
+    if x.is_floating_point():
+        return x
+    return x[tuple(slice(1 if step == 0 else None) for step in x.stride())].clone().expand(x.shape)
 
 
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:

@@ -79,6 +79,32 @@ def test_only_the_inputs_the_output_and_the_lse_are_kept(backend):
     assert sorted(x.data_ptr() for x in kept) == sorted(x.data_ptr() for x in (*inputs, *results))
 
 
+@every_backward
+@pytest.mark.parametrize("name", ["attn_mask", "block_mask"])
+@pytest.mark.parametrize("how", ["inference mode", "refilled"])
+def test_bool_masks_that_torch_takes(backend, name, how):
+    inputs, grad = qkv(), normal(1, 2, 150, 64)
+    mask = coin(150, 333) if name == "attn_mask" else torch.tensor([True, False, True])
+    expected = found(backend, inputs, grad, **{name: mask})
+    with torch.inference_mode(how == "inference mode"):
+        own = backend.put(mask).clone()
+
+    def attend(*inputs, **options):
+        out = sageattn(*inputs, **{name: own}, **options)
+        if how == "refilled":
+            own.fill_(False)
+        return out
+
+    assert_all_same(found(backend, inputs, grad, attend), expected)
+
+
+def test_a_saved_mask_is_not_expanded():
+    (q, k, v), kept = qkv(), []
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x):
+        sageattn(q.requires_grad_(), k, v, attn_mask=coin(333).expand(1, 2, 150, 333))
+    assert [x.untyped_storage().nbytes() for x in kept if x.dtype == torch.bool] == [333]
+
+
 def test_one_input_alone_may_need_its_gradient():
     (q, k, v), grad = qkv(), normal(1, 2, 150, 64)
     (dv,) = gradients(lambda v: sageattn(q, k, v), [v], grad)

@@ -1,6 +1,7 @@
 """dQ, dK and dV against float64."""
 
 import math
+from contextlib import nullcontext
 from itertools import pairwise
 
 import pytest
@@ -11,6 +12,7 @@ from gradient_support import (
     check,
     every_backward,
     exact,
+    falling_back,
     found,
     gradients,
 )
@@ -20,6 +22,12 @@ from sageattn256 import sageattn, sageattn_varlen
 from sageattn256.core.accuracy import exact_attention
 
 pytestmark = every_backward
+
+
+@pytest.fixture(autouse=True, params=["judged", "fallback"])
+def way(request):
+    with falling_back(True) if request.param == "fallback" else nullcontext():
+        yield
 
 
 @every_width
@@ -111,6 +119,8 @@ def test_outlier_channels(backend):
 def test_peaked_attention(backend):
     q, k, v = qkv(300, 600)
     check(backend, (q * 4, k, v), limits=PEAKED)
+    with falling_back(False):
+        check(backend, (q * 4, k, v), limits=PEAKED)
 
 
 @pytest.mark.parametrize("of_output", [True, False])
@@ -176,7 +186,8 @@ def test_masked_keys_and_fully_masked_rows_get_zeros_whatever_they_hold(backend,
     hidden = {"-inf": -math.inf, "lowest": torch.finfo(torch.bfloat16).min}.get(kind)
     mask = keep if hidden is None else additive(keep, hidden=hidden)
     expected = exact((q, k, v), grad, attn_mask=keep)
-    k[:, :, ~keys] = v[:, :, ~keys] = grad[:, :, ~rows] = garbage
+    k[:, :, ~keys] = v[:, :, ~keys] = garbage
+    grad[:, :, ~rows] = 0 if kind == "lowest" else garbage  # such rows have an output, as in torch
     dq, dk, dv = found(backend, (q, k, v), grad, attn_mask=mask)
     assert_gradients((dq, dk, dv), expected)
     for x, used in ((dq, rows), (dk, keys), (dv, keys)):

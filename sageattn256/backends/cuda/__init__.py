@@ -10,17 +10,18 @@ from ...core.problem import Launch, Problem
 from ...core.recipe import Precision
 from ...errors import UnsupportedError
 from ...runtime import nvrtc
-from .. import head_groups, selfcheck
+from .. import selfcheck
 from . import calibration
-from .forward import plan, workspace_bytes
+from .forward import plan, workspace_of
+from .grouped import in_groups
 from .variants import Variant, variant_for
 
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     variant = variant_in_force(name, problem, precision)
     sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
-    size = partial(workspace_bytes, variant=variant, sms=sms)
-    return head_groups.bounded(problem, size, partial(checked_plan, variant=variant))
+    workspace = partial(workspace_of, variant=variant, sms=sms)
+    return in_groups((problem,), workspace, partial(checked_plan, variant=variant))
 
 
 def variant_in_force(name: str, problem: Problem, precision: Precision) -> Variant:
@@ -36,9 +37,10 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
     return replace(variant, config=found or variant.config)
 
 
-def checked_plan(problem: Problem, variant: Variant) -> Launch:
+def checked_plan(problem: Problem, variant: Variant, classified: bool = False) -> Launch:
     plan_of = partial(plan, variant=variant)
-    launch = plan_of(problem)  # first, so that a compiler's error is not taken for a wrong result
+    # First, so that a compiler's error is not taken for a wrong result.
+    launch = plan_of(problem, classified=classified)
     subject = selfcheck.Subject(str(variant), nvrtc.identity(), variant.precision, plan_of)
     selfcheck.require(subject, problem)
     return launch

@@ -1,22 +1,28 @@
 """The backward pass of the `hopper` and `mma` backends: its params, workspace and grids."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
+
+import torch
+from torch import Tensor
 
 from ...core.architectures import BY_TARGET
-from ...core.problem import BackwardLaunch, Problem, Tensors, views
+from ...core.problem import BackwardLaunch, Problem, Tensors
 from ...core.recipe import Precision
 from ...runtime import nvrtc
 from ...runtime.driver import KernelLaunch
 from .. import selfcheck
-from ..head_groups import groups
 from . import forward, variant_in_force
-from .backward_variants import BackwardParams, BackwardVariant, backward_of
+from .backward_variants import QUERY_RECORD_BYTES, BackwardParams, BackwardVariant, backward_of
+from .grouped import in_groups
 from .launcher import Launcher, Workspace
 from .structs import Params
 
 _POINTERS = [f"{pair}.{name}" for pair in ("qk", "ov") for name in Tensors._fields]
 _POINTERS += ["dq", "dk", "dv"]
+# The fallback's blocks loop over the work, so that few have to start only to find none.
+_FALLBACK_BLOCKS = 4  # for each SM
 
 
 def prepare(
@@ -29,34 +35,43 @@ def prepare(
     card = BY_TARGET[name.partition(":")[2] or forward_variant.target]
     variant = backward_of(forward_variant, card, problem.block_size)
 
-    def workspace_bytes(part: Problem) -> int:
-        return params_of(part, gradient_problem, variant)[1].size
-
     # A plan takes nothing from the gradients' problem but its strides, which all groups share.
-    plan_of = cache(lambda part: plan(part, gradient_problem, variant))
-    plans = [(g, plan_of(g.of_problem(problem))) for g in groups(problem, workspace_bytes)]
-    prepare_sample = partial(plan, variant=variant)
-    subject = selfcheck.Subject(str(variant), nvrtc.identity(), Precision(), prepare_sample, True)
-    selfcheck.require(subject, problem)
-    if len(plans) == 1:
-        return plans[0][1]
-
-    def launch(tensors: Tensors, gradients: Tensors) -> None:
-        tensors, gradients = views(problem, tensors), views(gradient_problem, gradients)
-        for group, launch_group in plans:
-            launch_group(group.of_tensors(tensors), group.of_tensors(gradients))
-
+    launch = in_groups(
+        (problem, gradient_problem),
+        lambda part: params_of(part, gradient_problem, variant)[1],
+        partial(plan, gradient_problem=gradient_problem, variant=variant),
+    )
+    # Each way is checked alone, or the fallback could cover up a fault of the 8-bit passes.
+    for fallback in (False, True):
+        kernel = str(variant) + " fallback" * fallback
+        prepare_sample = partial(plan, variant=variant, fallback=fallback)
+        subject = selfcheck.Subject(kernel, nvrtc.identity(), Precision(), prepare_sample, True)
+        selfcheck.require(subject, problem)
     return launch
 
 
-def plan(problem: Problem, gradient_problem: Problem, variant: BackwardVariant) -> BackwardLaunch:
-    """What launches one problem's backward kernels."""
-    p, workspace = params_of(problem, gradient_problem, variant)
-    launcher = Launcher(variant, problem.device, p, workspace, _launches(p.qk, variant), _POINTERS)
+def plan(
+    problem: Problem,
+    gradient_problem: Problem,
+    variant: BackwardVariant,
+    classified: bool = False,
+    fallback: bool | None = None,
+) -> Callable[..., None]:
+    """What launches one problem's backward kernels; `classified` is as in the forward pass.
 
-    def launch(tensors: Tensors, gradients: Tensors) -> None:
+    `fallback` decides for all heads what judge_heads otherwise decides for each.
+    """
+    sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
+    p, workspace = params_of(problem, gradient_problem, variant)
+    p.forced_fallback = -1 if fallback is None else fallback
+    classify = forward.classifying(p.qk, variant, workspace, classified)
+    launches = [launch._replace(params_offset=BackwardParams.qk.offset) for launch in classify]
+    launches += _launches(p.qk, variant, sms)
+    launcher = Launcher(variant, problem.device, p, workspace, launches, _POINTERS)
+
+    def launch(tensors: Tensors, gradients: Tensors, memory: Tensor | None = None) -> None:
         ov = tensors._replace(q=gradients.out, k=tensors.v, lse=gradients.lse)
-        launcher((*tensors, *ov, gradients.q, gradients.k, gradients.v))
+        launcher((*tensors, *ov, gradients.q, gradients.k, gradients.v), memory)
 
     return launch
 
@@ -94,18 +109,19 @@ def params_of(
         (p, "key_term_region", keys * variant.terms_bytes),
         (p, "query_term_region", queries * variant.terms_bytes),
         (p, "dv_term_region", queries * variant.terms_bytes),
+        (p, "record_region", queries * variant.config.cta_q * QUERY_RECORD_BYTES),
+        (p, "fallback_region", qk.batch * qk.kv_heads * sizes["int"]),
     ):
         setattr(owner, region, workspace.reserve(size))
     return p, workspace
 
 
-def _launches(p: Params, variant: BackwardVariant) -> list[KernelLaunch]:
+def _launches(p: Params, variant: BackwardVariant, sms: int) -> list[KernelLaunch]:
     """A kernel that takes the forward pass's Params is given one of the two in BackwardParams."""
     threads, kv_heads, heads = variant.threads, p.batch * p.kv_heads, p.batch * p.heads
     qk, ov = BackwardParams.qk.offset, BackwardParams.ov.offset
     statistics = forward.statistics_launch(p, variant)
     launches = [
-        forward.classify_mask_launch(p, variant)._replace(params_offset=qk),
         statistics._replace(params_offset=qk),
         statistics._replace(params_offset=ov, may_start_early=False),
         KernelLaunch("prepare_keys", 2 * kv_heads * p.key_tiles, threads["quantize"]),
@@ -115,4 +131,9 @@ def _launches(p: Params, variant: BackwardVariant) -> list[KernelLaunch]:
         count, tiles = (heads, p.query_blocks) if name == "dq_pass" else (kv_heads, p.key_tiles)
         blocks = blocks_each * count * -(-tiles // variant.row_tiles)
         launches.append(KernelLaunch(name, blocks, threads["attention"], variant.shared_bytes))
-    return launches
+    return [
+        *launches,
+        KernelLaunch("judge_heads", kv_heads, threads["judge"]),
+        KernelLaunch("fallback_sums", _FALLBACK_BLOCKS * sms, threads["fallback"]),
+        KernelLaunch("fallback_passes", _FALLBACK_BLOCKS * sms, threads["fallback"]),
+    ]

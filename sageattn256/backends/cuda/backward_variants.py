@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 
+from ...core import recipe
 from ...core.architectures import BY_TARGET, KIB, Architecture
 from ...core.recipe import Precision
 from ...runtime import nvrtc
 from .configuration import Configuration, KernelSpec, choose
 from .structs import Params, fields
 from .variants import Variant
+
+QUERY_RECORD_BYTES = 16
 
 
 class BackwardParams(ctypes.Structure):
@@ -23,7 +26,7 @@ class BackwardParams(ctypes.Structure):
 
 @dataclass(frozen=True)
 class BackwardVariant(Variant):
-    """One cubin: the pre-pass and the three passes. Tiles are square; a stage is one operand."""
+    """One cubin with all backward kernels. Tiles are square, and a stage is one operand."""
 
     row_tiles: int = 1  # tiles of rows that a block keeps
     shared_keys: int = 32  # the forward pass's `group_keys`, so that K is rounded as it was there
@@ -45,7 +48,9 @@ class BackwardVariant(Variant):
     @property
     def kernels(self) -> dict[str, int]:
         prepass = {"prepare_keys": 0, "prepare_queries": 0}
-        return self._common_kernels | prepass | dict.fromkeys(self.passes, self.shared_bytes)
+        passes = dict.fromkeys(self.passes, self.shared_bytes)
+        fallback = {"judge_heads": 0, "fallback_sums": 0, "fallback_passes": 0}
+        return self._common_kernels | prepass | passes | fallback
 
     @property
     def terms_bytes(self) -> int:
@@ -64,12 +69,17 @@ class BackwardVariant(Variant):
     @property
     def threads(self) -> dict[str, int]:
         forward = super().threads
-        return forward | {"attention": self.row_tiles * forward["attention"]}
+        passes = self.row_tiles * forward["attention"]
+        return forward | {"attention": passes, "judge": 512, "fallback": 128}
 
     def defines(self) -> dict[str, object]:
         return super().defines() | {
             "ROW_TILES": self.row_tiles,
             "HANDS_OVER_P": int(self.warp_specialized),
+            "LARGEST_DQ_ERROR": recipe.LARGEST_DQ_ERROR,
+            "LARGEST_LSE": recipe.LARGEST_LSE,
+            "SMALLEST_GRADIENT_SCALE": recipe.SMALLEST_GRADIENT_SCALE,
+            "QUERY_RECORD_BYTES": QUERY_RECORD_BYTES,
             "BACKWARD_PARAMS_BYTES": ctypes.sizeof(BackwardParams),
         }
 
@@ -87,8 +97,8 @@ def backward_of(
         magic, turing = forward.config.magic_rounding, forward.config.turing
         config = Configuration(tile, tile, 16, slots, magic_rounding=magic, turing=turing)
         own: dict[str, Any] = {"backend": backend, "precision": Precision(), "config": config}
-        shared_keys = min(forward.group_keys, tile)
-        return BackwardVariant(**vars(forward) | own, row_tiles=row_tiles, shared_keys=shared_keys)
+        own |= {"row_tiles": row_tiles, "shared_keys": forward.group_keys}
+        return BackwardVariant(**vars(forward) | own)
 
     def fits(chosen: BackwardVariant) -> bool:
         """Whether an SM has the shared memory for eight warps. Each block takes a KiB more."""

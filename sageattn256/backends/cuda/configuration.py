@@ -6,7 +6,7 @@ backward_variants.py chooses those of the backward pass, and calibration.py may 
 from dataclasses import dataclass, replace
 
 from ...core.architectures import TURING, Architecture
-from ...core.recipe import Precision
+from ...core.recipe import Precision, group_keys
 from ..features import features_of
 
 
@@ -48,7 +48,8 @@ def choose(card: Architecture, kernel: KernelSpec) -> Configuration:
 def _within_blocks(chosen: Configuration, kernel: KernelSpec) -> Configuration:
     """Tiles that divide a block mask's blocks, so that each is skipped or computed as a whole."""
     rows, keys = kernel.block_size
-    if keys % chosen.cta_k:
+    # The backward pass's tiles are square, and must hold the keys that share a scale here.
+    if keys % chosen.cta_k or rows % group_keys(kernel.head_dim, chosen.cta_k):
         chosen = replace(chosen, cta_k=64)
     if rows % chosen.cta_q == 0:
         return chosen

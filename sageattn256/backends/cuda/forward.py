@@ -1,8 +1,10 @@
 """The forward pass of the `hopper` and `mma` backends: its params, workspace and grids."""
 
+from collections.abc import Callable
+
 import torch
 
-from ...core.problem import Launch, Problem, Tensors
+from ...core.problem import Problem, Tensors
 from ...core.sparsity import POOL, Selection, Sparsity
 from ...runtime.driver import KernelLaunch
 from .launcher import Launcher, Workspace
@@ -22,17 +24,21 @@ def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def plan(problem: Problem, variant: Variant) -> Launch:
-    """What launches one problem's forward kernels, after those that select for its density."""
+def plan(problem: Problem, variant: Variant, classified: bool = False) -> Callable[..., None]:
+    """What launches one problem's forward kernels, after those that select for its density.
+
+    If `classified`, the launch is given a workspace that already holds this problem's masks.
+    """
     sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
     p, workspace = params_of(problem, variant, sms)
     sparsity = _sparsity(problem, variant)
     pointers = Tensors._fields + (_SELECTED if sparsity else ())  # Params has the same names
-    launch = Launcher(variant, problem.device, p, workspace, _launches(p, variant, sms), pointers)
+    launches = classifying(p, variant, workspace, classified) + _launches(p, variant, sms)
+    launch = Launcher(variant, problem.device, p, workspace, launches, pointers)
     if sparsity is None:
         return launch
     select = Selector(problem, sparsity, variant)
-    return lambda tensors: launch(tensors + select(tensors.q, tensors.k, tensors.v, tensors.mask))
+    return lambda x, memory=None: launch(x + select(x.q, x.k, x.v, x.mask), memory)
 
 
 def params_of(problem: Problem, variant: Variant, sms: int) -> tuple[Params, Workspace]:
@@ -130,11 +136,12 @@ def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:
     return Sparsity(problem.keys, problem.density, *tiles, problem.dense_tokens)
 
 
-def workspace_bytes(problem: Problem, variant: Variant, sms: int) -> int:
+def workspace_of(problem: Problem, variant: Variant, sms: int) -> Workspace:
     """All the memory that a call takes beside its results."""
-    sparsity = _sparsity(problem, variant)
-    selection = 0 if sparsity is None else selection_bytes(problem, sparsity)
-    return params_of(problem, variant, sms)[1].size + problem.batch * problem.kv_heads * selection
+    workspace = params_of(problem, variant, sms)[1]
+    if sparsity := _sparsity(problem, variant):
+        workspace.beside = problem.batch * problem.kv_heads * selection_bytes(problem, sparsity)
+    return workspace
 
 
 def _unmasked_words(p: Params, variant: Variant) -> int:
@@ -166,6 +173,7 @@ def _lay_out(p: Params, problem: Problem, variant: Variant) -> Workspace:
         size = elements[region] * variant.element_bytes[kind]
         zeroed = region == "unmasked_region" and p.unmasked_cleared
         setattr(p, region, workspace.reserve(size, zeroed))
+    workspace.mask_bytes = p.tile_region
     return workspace
 
 
@@ -174,8 +182,14 @@ def _classified_blocks(p: Params) -> int:
     return p.mask_batches * p.mask_heads * p.mask_blocks
 
 
-def classify_mask_launch(p: Params, variant: Variant) -> KernelLaunch:
-    return KernelLaunch("classify_mask", _classified_blocks(p), variant.threads["classify"])
+def classifying(
+    p: Params, variant: Variant, workspace: Workspace, classified: bool
+) -> list[KernelLaunch]:
+    """The launch of classify_mask. If the workspace has its results, nothing may clear those."""
+    if classified:
+        workspace.zeroed.clear()
+        return []
+    return [KernelLaunch("classify_mask", _classified_blocks(p), variant.threads["classify"])]
 
 
 def statistics_launch(p: Params, variant: Variant) -> KernelLaunch:
@@ -189,7 +203,6 @@ def _launches(p: Params, variant: Variant, sms: int) -> list[KernelLaunch]:
     split_rows = (p.work_tiles - p.unsplit_work_tiles) // p.kv_splits * variant.config.cta_q
     attention = f"{variant.backend}_attention"
     return [
-        classify_mask_launch(p, variant),
         statistics_launch(p, variant),
         KernelLaunch("quantize_kv", 2 * p.early_heads * p.early_runs, threads["quantize"]),
         KernelLaunch(attention, blocks, threads["attention"], variant.shared_bytes),

@@ -35,6 +35,8 @@ class Workspace:
 
     def __init__(self) -> None:
         self.size = 0
+        self.mask_bytes = 0  # of the regions that classify_mask fills, which come first
+        self.beside = 0  # bytes that the call allocates apart from this
         self.zeroed: list[tuple[int, int]] = []  # offsets, each with a count of 32-bit words
         self.pointers: dict[str, int] = {}  # fields of the params that point here, with offsets
 
@@ -76,11 +78,12 @@ class Launcher:
             overlap=torch.cuda.get_device_capability(device) >= (9, 0),
         )
 
-    def __call__(self, tensors: Sequence[Tensor | None]) -> None:
-        """Takes a tensor, or None, for each of `pointers`."""
+    def __call__(self, tensors: Sequence[Tensor | None], memory: Tensor | None = None) -> None:
+        """Takes a tensor, or None, for each of `pointers`, and the workspace if that is shared."""
         device, workspace = self._device, self._workspace
-        # torch's allocator hands this out again only to later work on the same stream.
-        memory = torch.empty(workspace.size, dtype=torch.uint8, device=device)
+        if memory is None:
+            # torch's allocator hands this out again only to later work on the same stream.
+            memory = torch.empty(workspace.size, dtype=torch.uint8, device=device)
         base, words = memory.data_ptr(), self._as_words.from_buffer_copy(self._params)
         for index, word in self._tensor_words:
             if (x := tensors[index]) is not None:

@@ -185,6 +185,7 @@ class Variant:
             "AS_TURING": int(self.config.turing),
             "MAGIC_ROUNDING": int(self.config.magic_rounding),
             "QK_LIMIT": recipe.QK_LIMIT[precision.qk],
+            "COARSE_SCALE": recipe.coarse_scale(self.head_dim, precision.qk),
             "P_LIMIT": recipe.P_LIMIT[precision.pv],
             "P_LIMIT_LOG2": math.log2(recipe.P_LIMIT[precision.pv]),
             "V_CENTRING": recipe.V_CENTRING[precision.pv],

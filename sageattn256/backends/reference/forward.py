@@ -86,11 +86,19 @@ def attend(
     v8, v_scale = quantize_values(v, unmasked & ~uncentred, group, precision.pv)
     k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
 
+    of_mean = (q * k_mean[:, :, None]).sum(-1, keepdim=True)
+    largest_q_scale = largest_in_fragment(q_scale)
+    coarse_scale = recipe.coarse_scale(head_dim, precision.qk)
+
     softmax = OnlineSoftmax(q.shape, q.device, precision)
     for first in range(0, k.shape[2], KEY_TILE):
         tile = slice(first, first + KEY_TILE)
         scores = q8 @ k8[:, :, None, tile].mT
         logits = scores * k_scale[:, :, None, None, tile] * (q_scale * scale)
+        coarse = largest_q_scale * k_scale[:, :, None, None, tile] * abs(scale) > coarse_scale
+        if may_hold(coarse):  # these logits come from the inputs
+            exact = (q @ k[:, :, None, tile].mT - of_mean) * scale + 0 * q_scale
+            logits = exact.where(coarse, logits)
         logits = masks.apply(logits, tile)
         of_keys = (x[:, :, None, None, tile] for x in (v_scale.nan_to_num(0), uncentred))
         softmax.add(logits, v8[:, :, None, tile], *of_keys)
@@ -98,9 +106,21 @@ def attend(
     o, centred_share, lse = softmax.result()
     out = o * v_spread[:, :, None] + centred_share * v_mean[:, :, None]
     fully_masked = lse == -math.inf
-    lse = lse + scale * (q * k_mean[:, :, None]).sum(-1, keepdim=True)
+    lse = lse + scale * of_mean
     out, lse = out.masked_fill(fully_masked, 0), lse.masked_fill(fully_masked, -math.inf)
     return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
+
+
+def largest_in_fragment(q_scale: Tensor) -> Tensor:
+    """For each query, the largest finite scale among the 16 that a warp multiplies at once."""
+    queries = q_scale.shape[-2]
+    fragments = pad(q_scale.nan_to_num(0, 0), (0, 0, 0, -queries % 16)).unflatten(-2, (-1, 16))
+    return fragments.amax(-2).repeat_interleave(16, -2)[..., :queries, :]
+
+
+def may_hold(condition: Tensor) -> bool:
+    """False only if it holds nowhere. A GPU's tensor is not read, since that would wait."""
+    return condition.device.type != "cpu" or bool(condition.any())
 
 
 def attend_sparsely(

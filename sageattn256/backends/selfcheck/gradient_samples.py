@@ -13,6 +13,10 @@ from .. import reference
 from .samples import CPU, Kind, Sample, copied, copies
 
 
+def _rms(x: Tensor) -> Tensor:
+    return x.square().mean().sqrt()
+
+
 class GradientSample(Sample):
     """Its forward results are the reference backend's, so only the backward kernels are judged."""
 
@@ -41,11 +45,16 @@ class GradientSample(Sample):
     def row_errors(self, launch: Callable[..., None], *tensors: Tensors) -> Tensor:
         """Each token's error in dQ, dK and dV, relative to its size or to the typical one."""
         launch(*tensors)
+        # The noise in a row of dQ grows with its output. A row that sees one key has the largest
+        # output, and no dQ at all.
+        outputs = (self.tensors.out.double() - self.v_mean).norm(dim=-1).flatten()
+        floors = (outputs / _rms(outputs)).clamp(min=1), 1, 1
         errors = []
-        for found, expected in zip(tensors[1][:3], self._expected_gradients(), strict=True):
+        each = zip(tensors[1][:3], self._expected_gradients(), floors, strict=True)
+        for found, expected, floor in each:
             sizes = expected.norm(dim=-1).flatten()
             misses = (copied(found, CPU) - expected).norm(dim=-1).flatten()
-            errors.append(misses / sizes.clamp(min=sizes.square().mean().sqrt()))
+            errors.append(misses / sizes.clamp(min=_rms(sizes) * floor))
         return torch.cat(errors)
 
     def _expected_gradients(self) -> list[Tensor]:

@@ -19,7 +19,7 @@ _BATCH, _HEADS = 2, 2  # over one KV head
 # By tiles of 128 keys: one that a mask leaves whole, one that it hides, one with outliers, and a
 # ragged one with a key that one query favours so much that its sums are rescaled.
 _WHOLE, _HIDDEN = slice(0, 128), slice(128, 256)
-_OUTLIER_VALUE, _OUTLIER_KEY, _FAVOURED_KEY = 270, 370, 400
+_OUTLIER_VALUE, _COARSE_KEY, _FAVOURED_KEY = 270, 370, 400
 _FAVOURING_QUERY = -3
 
 
@@ -84,7 +84,8 @@ class Sample:
         self.shapes = q.shape, k.shape, v.shape  # as NHD
         if self.extremes:
             q[:, _FAVOURING_QUERY] = k[:, _FAVOURED_KEY] * 24 / math.sqrt(head_dim)
-            q[..., 0], k[:, _OUTLIER_KEY, :, 0] = 2, -120  # so its coarse rounding has no weight
+            # A huge key with an ordinary logit, so that it has a weight.
+            q[..., 0], k[:, _COARSE_KEY, :, 0] = math.sqrt(head_dim) / 4000, 8000
             v[:, _OUTLIER_VALUE] *= 5
         self.v_mean = (torch.arange(head_dim, device=CPU) % 32 == 7).double()
         inputs = q * q_size, k + 2, v + self.v_mean

@@ -1,10 +1,11 @@
 """The backward kernels: every card's configuration, CUDA graphs, streams and the workspace."""
 
+from itertools import product
 from pathlib import Path
 
 import pytest
 import torch
-from gradient_support import check, found, gradients
+from gradient_support import assert_gradients, check, exact, found, gradients
 from support import (
     WIDTHS,
     Backend,
@@ -21,10 +22,11 @@ from sageattn256 import sageattn
 from sageattn256.backends import head_groups, selfcheck
 from sageattn256.backends.cuda import backward, launcher
 from sageattn256.backends.cuda.backward_variants import backward_of
-from sageattn256.backends.cuda.variants import variant_for
+from sageattn256.backends.cuda.configuration import KernelSpec, candidates, choose
+from sageattn256.backends.cuda.variants import Variant, variant_for
 from sageattn256.core.accuracy import relative_error
 from sageattn256.core.architectures import BY_TARGET
-from sageattn256.core.recipe import Precision
+from sageattn256.core.recipe import PRECISIONS, Precision
 from sageattn256.errors import SelfCheckError
 from sageattn256.ops import backward as backward_operator
 from sageattn256.ops import checks
@@ -48,6 +50,42 @@ def variant_of(name, card, inputs):
 @every_width
 def test_every_card_has_the_shared_memory(name, card, head_dim):
     assert variant_of(name, card, qkv(head_dim=head_dim))[1].shared_bytes <= card.shared_memory
+
+
+@every_card
+@every_width
+def test_both_passes_round_k_alike_in_every_configuration(name, card, head_dim):
+    """The keys that share a scale must be the same, and lie in one tile of the backward pass."""
+    sides = (64, 128, 192, 256, 384)
+    choices = [
+        (
+            precision,
+            blocks,
+            choose(card, KernelSpec(name, head_dim, precision, causal, masked, blocks)),
+        )
+        for precision in PRECISIONS
+        for causal, masked in product((False, True), repeat=2)
+        for blocks in [(0, 0), *product(sides, sides)]
+    ]
+    if name == "mma":
+        choices += [(Precision(), (0, 0), config) for config in candidates(card, head_dim)]
+    for precision, blocks, config in choices:
+        forward = Variant(card.target, name, head_dim, precision, config)
+        variant = backward_of(forward, card, blocks)
+        assert variant.group_keys == forward.group_keys
+        assert variant.config.cta_k % variant.group_keys == 0, (forward, blocks)
+        assert not any(side % variant.config.cta_k for side in blocks)
+        assert (
+            variant.shared_bytes <= card.shared_memory or forward.shared_bytes > card.shared_memory
+        ), str(variant)
+
+
+@on_backends("hopper", "mma")
+def test_small_causal_blocks_pass_the_self_check(backend):
+    inputs, grad = qkv(200, 200, 128), normal(1, 2, 200, 128)
+    blocks = {"block_mask": torch.ones(4, 4, dtype=torch.bool), "block_size": 64}
+    results = found(backend, inputs, grad, is_causal=True, **blocks)
+    assert_gradients(results, exact(inputs, grad, is_causal=True))
 
 
 @every_card
@@ -88,11 +126,11 @@ def test_more_tiles_than_a_warp_searches_at_once(backend):
 @every_width
 def test_the_error_is_no_larger_than_the_references(backend, head_dim):
     inputs, grad = qkv(300, 400, head_dim), normal(1, 2, 300, head_dim)
-    exact = gradients(
+    truth = gradients(
         torch.nn.functional.scaled_dot_product_attention, [x.double() for x in inputs], grad
     )
     ours, theirs = found(backend, inputs, grad), found(Backend("reference"), inputs, grad)
-    for x, y, expected in zip(ours, theirs, exact, strict=True):
+    for x, y, expected in zip(ours, theirs, truth, strict=True):
         assert relative_error(x, expected) <= 1.1 * relative_error(y, expected)
 
 

@@ -1,7 +1,6 @@
 """The host's arithmetic for the CUDA kernels, against how the kernels index. Needs no GPU."""
 
 from collections import Counter
-from functools import partial
 from itertools import pairwise, product
 
 import pytest
@@ -195,6 +194,10 @@ def test_long_video_is_worked_through_in_256_mib(kernel, shape, density):
     x = meta(*shape)
     problem = checks.problem_of(Arguments(x, x, x, density=density))
     variant = variant_for(problem, kernel[1], Precision(), kernel[0])
-    size = partial(forward.workspace_bytes, variant=variant, sms=SMS[variant.target])
+
+    def size(part):
+        workspace = forward.workspace_of(part, variant, SMS[variant.target])
+        return workspace.size + workspace.beside
+
     parts = [group.of_problem(problem) for group in head_groups.groups(problem, size)]
     assert 64 * 2**20 < max(map(size, parts)) <= 256 * 2**20

@@ -158,20 +158,54 @@ def test_each_group_of_heads_gets_its_own_slices(gpu, monkeypatch):
         assert pointers(launch.params).items() >= own.items()
 
 
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    ("shape", "classified"), [((1, 1), 1), ((2, 1), 2), ((1, 3), 3), ((2, 3), 6)], ids=str
+)
+def test_groups_of_heads_classify_each_part_of_a_mask_once(
+    gpu, monkeypatch, capfd, direction, shape, classified
+):
+    monkeypatch.setattr(head_groups, "MAX_WORKSPACE", 1)
+    (q, k, v), mask = qkv(300, batch=2, heads=3), coin(*shape, 300, 333)
+    out = sageattn(q.requires_grad_(), k, v, attn_mask=mask, backend=gpu.backend)
+    if direction == "backward":
+        capfd.readouterr(), gpu.launched.clear(), out.backward(normal(*out.shape))
+    assert kernels(gpu).count("classify_mask") == classified
+    assert sum(x.startswith("set") for x in capfd.readouterr().out.splitlines()) == classified
+
+    def mask_of(p):
+        return p.mask, p.workspace, p.coverage_region, p.mask_bit_region, p.unmasked_region
+
+    for launch in gpu.launched:
+        if launch.kernel == "classify_mask":
+            latest = mask_of(launch.params)
+        assert mask_of(getattr(launch.params, "qk", launch.params)) == latest
+
+
+def test_a_mask_that_alone_exceeds_the_bound_does_not_split_the_call(gpu, monkeypatch):
+    monkeypatch.setattr(head_groups, "MAX_WORKSPACE", 2**21)
+    q, k, v = qkv(5000, 5000)
+    sageattn(q, k, v, attn_mask=torch.ones(5000, 5000, dtype=torch.bool), backend=gpu.backend)
+    assert kernels(gpu).count("statistics") == 1 and gpu.launched[0].params.tile_region > 2**21
+
+
 def test_the_backward_kernels_get_each_tensor_and_its_gradient(gpu):
     inputs, mask = [x.requires_grad_() for x in qkv(heads=4, kv_heads=2)], coin(333)
     out, lse = sageattn(*inputs, attn_mask=mask, return_lse=True, backend=gpu.backend)
+    saved_mask = out.grad_fn.saved_tensors[-1]
+    assert torch.equal(saved_mask, mask)
     gpu.launched.clear()
     d_out, d_lse = normal(1, 150, 4, 64).transpose(1, 2), torch.randn(lse.shape)
     dq, dk, dv = torch.autograd.grad((out, lse), inputs, (d_out, d_lse))
 
     passes = ["dkv_pass"] if gpu.backend == "hopper" else ["dv_pass", "dk_pass"]
+    fallback = ["judge_heads", "fallback_sums", "fallback_passes"]
     prepass = ["classify_mask", "statistics", "statistics", "prepare_keys", "prepare_queries"]
-    assert kernels(gpu) == [*prepass, "dq_pass", *passes]
+    assert kernels(gpu) == [*prepass, "dq_pass", *passes, *fallback]
     p, (q, k, v) = gpu.launched[-1].params, inputs
     given = [bytes(x.params) for x in gpu.launched]
     assert given == [bytes(p.qk), bytes(p.qk), bytes(p.ov), *[bytes(p)] * (len(given) - 3)]
-    shared = addresses(v=v, out=out, mask=mask) | {"workspace": p.qk.workspace}
+    shared = addresses(v=v, out=out, mask=saved_mask) | {"workspace": p.qk.workspace}
     assert pointers(p.qk) == shared | addresses(q=q, k=k, lse=lse)
     assert pointers(p.ov) == shared | addresses(q=d_out, k=v, lse=d_lse)
     assert pointers(p) == addresses(dq=dq, dk=dk, dv=dv)
@@ -187,7 +221,8 @@ def test_an_unaligned_gradient_is_self_checked_as_unaligned(gpu, monkeypatch):
     q, k, v = qkv()
     sageattn(q.requires_grad_(), k, v, backend=gpu.backend).backward(shifted(normal(*q.shape)))
     found = [("unaligned" in subject.name, not problem.aligned) for subject, problem in checked]
-    assert found == [(False, False), (True, True)]
+    assert found == [(False, False), (True, True), (True, True)]
+    assert [subject.name.endswith("fallback") for subject, _ in checked] == [False, False, True]
 
 
 def test_attention_reads_what_the_selection_kernels_write(gpu):

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from gradient_support import falling_back
 from support import Backend, coin, emptied, every_kernel, normal, qkv, shifted
 
 from sageattn256 import KernelError, SelfCheckError, SetupError, sageattn
@@ -32,6 +33,7 @@ KINDS = {
     "key bias": replace(PLAIN, head_dim=256, mask=MaskKind(torch.float16, False, False)),
     "strided": replace(PLAIN, dtypes=(torch.float32,) * 3, aligned=False, channel_steps=(1, 2, 1)),
     "blocks": replace(MASKED, block_size=(128, 64)),
+    "small causal blocks": replace(PLAIN, head_dim=128, causal=True, block_size=(64, 64)),
     "density": replace(PLAIN, mask=MaskKind(torch.bool, False, True), density=True),
 }
 
@@ -94,10 +96,12 @@ def backward(damage=lambda gradients: None):
 
 
 @pytest.mark.parametrize("kind", [name for name in KINDS if name != "density"])
-def test_a_sound_backward_pass_passes_with_room_to_spare(kind, monkeypatch):
+@pytest.mark.parametrize("fallback", [False, True])
+def test_a_sound_backward_pass_passes_with_room_to_spare(kind, fallback, monkeypatch):
     monkeypatch.setattr(selfcheck, "_SLACK", selfcheck._SLACK / 2)
     monkeypatch.setattr(selfcheck, "_ROW_SLACK", selfcheck._ROW_SLACK / 2)
-    assert selfcheck.find_fault(backward(), KINDS[kind], CPU) is None
+    with falling_back(fallback):
+        assert selfcheck.find_fault(backward(), KINDS[kind], CPU) is None
 
 
 @pytest.mark.parametrize("which", range(3))
