@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .coarse import Factors, is_coarse
 from .formats import FLOAT_MAX, INF
 from .layout import Sizes, Strided, elements, inside, plain, rows_of
 from .quantize import Scales
@@ -45,6 +46,9 @@ def attend(
     sizes: Sizes,
     mask_varies: tl.tensor,
     wants_lse: tl.tensor,
+    q_input: "Strided | None",
+    k_input: "Strided | None",
+    factors: Factors,
     ACCUMULATOR: tl.constexpr,
     P_FORMAT: tl.constexpr,
     P_LIMIT: tl.constexpr,
@@ -54,10 +58,15 @@ def attend(
     CHANNELS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Unless `mask_varies`, the mask does nothing to a tile whose keys are all unmasked."""
+    """Unless `mask_varies`, the mask does nothing to a tile whose keys are all unmasked.
+
+    With the inputs this takes the work tiles that have a coarse key, and without them all others.
+    """
     CHUNKS: tl.constexpr = WIDTH // CHANNELS
     work = work_tile(sizes, QUERIES, KEYS)
     if work.block < 0:
+        return
+    if tl.load(scales.coarse + work.own) == (1 if q_input is None else 0):
         return
     block, own, first, tiles = work.block, work.own, work.first, work.tiles
     full_tiles = tl.where(
@@ -87,6 +96,8 @@ def attend(
         scores = tl.dot(q, tl.trans(k))
 
         even = (tile < full_tiles) & (tl.minimum(k_shared, v_shared) > 0)
+        if q_input is not None:
+            even &= ~is_coarse(q_scale, k_shared, factors)
         max_score = tl.max(scores, 1)
         even_max = max_score.to(tl.float32) * (q_scale * k_shared)
         if even:
@@ -95,7 +106,9 @@ def attend(
                 scores, max_score, q_scale * k_shared, v_shared, P_LIMIT, values[0].dtype
             )
         else:
-            logits = masked_logits(scores, q_scale, scales, mask, work, tile)
+            logits = masked_logits(
+                scores, q_scale, scales, mask, work, tile, q_input, k_input, factors, WIDTH
+            )
             tile_max = tl.maximum(tl.max(logits, 1), -FLOAT_MAX)  # so -inf - max is -inf
             v_scale = tl.load(scales.value + first * KEYS + (tile * KEYS + tl.arange(0, KEYS)))
             p, tile_sum, p_scale, p_sum = uneven_weights(

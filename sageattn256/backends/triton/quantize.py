@@ -37,6 +37,8 @@ class Scales(NamedTuple):
     lse_shift: Any  # what taking out K's mean took from each query's logits
     uncentred_max: Any  # each query's row max and row sum over the uncentred keys
     uncentred_sum: Any
+    coarse: Any  # a flag for each work tile that has a coarse key
+    largest_key: Any  # the largest finite scale in each tile of keys
     key: Any  # NaN where the key or its value is not finite, to spoil the rows that see it
     value: Any
     uncentred: Any  # a flag for each key
@@ -277,3 +279,6 @@ def quantize_kv(
     k_scale = quantize_keys(k, k8, scales, tile, K_FORMAT, K_LIMIT, WIDTH)
     finite = quantize_values(v, v8, scales, tile, V_FORMAT, V_LIMIT, WIDTH)
     tl.store(scales.key + slots, tl.where(finite, k_scale, INF - INF))
+    tl.store(
+        scales.largest_key + number, tl.max(tl.where(present & (k_scale > 0), k_scale, 0.0), 0)
+    )

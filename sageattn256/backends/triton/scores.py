@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from .coarse import Factors, is_coarse, logits_from_inputs
 from .formats import INF
 from .layout import (
     Sizes,
@@ -30,6 +31,7 @@ class WorkTile(NamedTuple):
     block: Any  # negative past the sequence's end
     start: Any  # the sequence's first query
     queries: Any  # of the sequence
+    key_start: Any
     keys: Any
     own: Any  # the number of its tile of Q in the workspace
     first: Any  # and of its first key tile
@@ -49,7 +51,9 @@ def work_tile(sizes: Sizes, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> WorkTi
     own = first_tile(sizes, entry, (start, queries), head, heads, QUERIES) + block
     causal = plain(sizes.causal) != 0
     tiles = tl.cdiv(tl.where(causal, tl.minimum(keys, (block + 1) * QUERIES), keys), KEYS)
-    return WorkTile(entry, head, kv_head, block, start, queries, keys, own, first, tiles, causal)
+    return WorkTile(
+        entry, head, kv_head, block, start, queries, key_start, keys, own, first, tiles, causal
+    )
 
 
 @triton.jit
@@ -75,14 +79,27 @@ def masked_logits(
     mask: "Strided | None",
     work: WorkTile,
     tile: tl.tensor,
+    q: "Strided | None",
+    k: "Strided | None",
+    factors: Factors,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The logits of any tile: each key has its own scale, and every mask applies."""
+    """The logits of any tile: each key has its own scale, and every mask applies.
+
+    Without the caller's `q` and `k`, no key may be coarse.
+    """
     KEYS: tl.constexpr = scores.shape[1]
     keys = work.keys
     query = work.block * scores.shape[0] + tl.arange(0, scores.shape[0])
     key = tile * KEYS + tl.arange(0, KEYS)
-    logits = scores.to(tl.float32) * tl.load(scales.key + work.first * KEYS + key)[None, :]
+    k_scale = tl.load(scales.key + work.first * KEYS + key)
+    logits = scores.to(tl.float32) * k_scale[None, :]
     logits *= q_scale[:, None]
+    if q is not None and k is not None:  # noqa: SIM102, as Triton decides this one while it compiles
+        if is_coarse(q_scale, tl.load(scales.largest_key + work.first + tile), factors):
+            exact = logits_from_inputs(q, k, factors, scales, work, query, key, WIDTH)
+            exact += 0 * q_scale[:, None]  # NaN for a query that is not finite
+            logits = tl.where(is_coarse(q_scale, k_scale, factors)[None, :], exact, logits)
     if mask is not None:
         rows = rows_of(mask, work.entry, work.head, tl.minimum(query, work.queries - 1))
         pointers = elements(mask, rows, key)

@@ -7,6 +7,7 @@ the attention loop it would spill registers, in calls without a sink too.
 import triton
 import triton.language as tl
 
+from .coarse import Factors, has_coarse_key
 from .formats import FLOAT_MAX, INF
 from .layout import Sizes, Strided
 from .quantize import Scales
@@ -23,16 +24,24 @@ def sum_uncentred(
     scales: Scales,
     mask: "Strided | None",
     sizes: Sizes,
+    q_input: Strided,
+    k_input: Strided,
+    factors: Factors,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The row max and row sum of one work tile, over the uncentred keys alone."""
+    """The row max and row sum of one work tile, over the uncentred keys alone.
+
+    It also flags the work tile if that has a coarse key, which saves a launch.
+    """
     work = work_tile(sizes, QUERIES, KEYS)
     if work.block < 0:
         return
     own, first, tiles = work.own, work.first, work.tiles
     slot = own * QUERIES + tl.arange(0, QUERIES)
+    q_scale = tl.load(scales.query + slot)
+    tl.store(scales.coarse + own, has_coarse_key(q_scale, scales, factors, work).to(tl.int8))
     row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     row_sum = tl.zeros_like(row_max)
     for scanned in range(0, tiles, _SCAN):
@@ -42,8 +51,10 @@ def sum_uncentred(
         tile = tl.min(pending, 0)
         while tile < tiles:
             q, k = load_block(q8, own, QUERIES, WIDTH), load_block(k8, first + tile, KEYS, WIDTH)
-            q_scale = tl.load(scales.query + slot)
-            logits = masked_logits(tl.dot(q, tl.trans(k)), q_scale, scales, mask, work, tile)
+            scores = tl.dot(q, tl.trans(k))
+            logits = masked_logits(
+                scores, q_scale, scales, mask, work, tile, q_input, k_input, factors, WIDTH
+            )
             uncentred = tl.load(scales.uncentred + (first + tile) * KEYS + tl.arange(0, KEYS))
             logits = tl.where(uncentred[None, :] != 0, logits, -INF)
             new_max = tl.maximum(row_max, tl.max(logits, 1))

@@ -59,6 +59,8 @@ def allocate(
             lse_shift=empty(of_queries, tiles.queries),
             uncentred_max=empty(of_queries, tiles.queries),
             uncentred_sum=empty(of_queries, tiles.queries),
+            coarse=empty(of_queries, dtype=torch.int8),
+            largest_key=empty(of_keys),
             key=empty(of_keys, tiles.keys),
             value=empty(of_keys, tiles.keys),
             uncentred=empty(of_keys, tiles.keys, dtype=torch.int8),

@@ -7,6 +7,7 @@ import pytest
 import torch
 import triton.language as tl
 import triton_interpreter
+from large_logits import LARGE_LOGITS
 from support import additive, exact_lse, shifted
 
 from sageattn256 import UnsupportedError, sageattn, sageattn_varlen
@@ -233,6 +234,15 @@ def test_huge_logits_pick_one_key():
     _, k, v = normal(keys=128)
     k = torch.nn.functional.normalize(k.float(), dim=-1)
     assert error(k[:, :, :20] * 1e12, k, v) < LIMITS["int8"]
+
+
+@pytest.mark.parametrize("kind", LARGE_LOGITS)
+def test_large_logits(kind, poisoned_memory):
+    q, k, v = LARGE_LOGITS[kind](*(x.float() for x in normal(70, 300, 40)))
+    q, k, v, mask = q.half(), k.half(), v.half(), torch.rand(70, 300) > 0.1
+    out, lse = attend(q, k, v, attn_mask=mask, return_lse=True)
+    assert relative_error(out, exact_attention(q, k, v, attn_mask=mask)) < 0.03
+    assert (lse - exact_lse(q, k, attn_mask=mask)).abs().max() < 0.25
 
 
 def test_the_output_is_clamped():
