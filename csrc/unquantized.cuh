@@ -12,6 +12,34 @@ template <class A, class B>
 constexpr bool kOnTensorCores =
     kSame<A, B> && (kSame<A, float16> || (kSame<A, bfloat16> && !TURING));
 
+// A thread's channels of N tokens that lie eight apart. Those after `last` repeat it.
+template <class T, int N>
+struct EighthTokens {
+  Row<T> token_0;
+  const T* starts[N];
+
+  // The addresses are opaque, or each load would work its own out again, and wait for the one
+  // before.
+  DEVICE EighthTokens(const Row<T>& token_0, i64 stride, int first, int last) : token_0(token_0) {
+    UNROLL
+    for (int i = 0; i < N; ++i)
+      starts[i] = ptx::opaque(token_0.start + min(first + 8 * i, last) * stride);
+  }
+
+  // Loads kParts times 32 channels from `channel` on.
+  template <int kParts>
+  DEVICE void load(Octet<T> (&to)[kParts][N], int channel) const {
+    UNROLL
+    for (int i = 0; i < N; ++i) {
+      Row<T> token = token_0;
+      token.start = starts[i];
+      UNROLL
+      for (int part = 0; part < kParts; ++part)
+        to[part][i] = token.template load<false>(channel + 32 * part);
+    }
+  }
+};
+
 // The same channels of another of the eight tokens.
 template <class T>
 DEVICE Octet<T> of_token(Octet<T> own, int token) {

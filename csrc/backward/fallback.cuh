@@ -3,15 +3,26 @@
 // Both kernels are launched in every call, so that the host need not wait for the verdict, and end
 // at once where no head is marked. They use neither O nor the LSE, whose rounding is one of the
 // causes: the first works out each query's softmax and delta again, and the second runs the three
-// passes. A warp takes 16 rows by itself. They are written to be small, and not to be fast.
+// passes. A warp takes 16 rows by itself.
 #pragma once
 #include "backward/output.cuh"
 #include "backward/weights.cuh"
 #include "unquantized.cuh"
 
 constexpr int kFallbackThreads = FALLBACK_THREADS;
-constexpr int kStepColumns = 32, kStepScores = kStepColumns / 2;  // a warp takes these at once
+constexpr int kStepColumns = kDim == 256 ? 16 : 32,
+              kStepScores = kStepColumns / 2;  // a warp takes these at once
+// Channels are loaded in this many parts of 32 at once, as registers allow.
+constexpr int kParts = kAligned && kOnTensorCores<QType, QType> ? 2 : 1;
 using StepScores = float[kStepScores];
+
+// Writes what a whole warp has worked out to shared memory that only this warp reads.
+template <class T>
+DEVICE void store_for_warp(T& to, const T& value) {
+  __syncwarp();
+  if (lane_index() == 0) to = value;
+  __syncwarp();
+}
 
 // A warp's rows of a pass, and the columns that they meet.
 template <Pass kPass>
@@ -36,42 +47,53 @@ struct FallbackRows {
     return block.exists() && tile * kTileTokens + row < tokens(kOfQueries);
   }
 
-  // A thread's channels of Q or K, or for `p.ov` of dO or V. Tokens beyond the end repeat the last.
-  DEVICE Row<QType> channels_of(const Params& pair, bool of_query, int head, int token) const {
-    const Strides& strides = of_query ? pair.q_strides : pair.k_strides;
-    const int start = of_query ? block.sequence.query_start : block.sequence.key_start;
-    const i64 offset = strides.of(block.b, of_query ? head : block.kv_head,
-                                  start + min(token, tokens(of_query) - 1));
-    return {(of_query ? pair.q : pair.k) + offset, strides.channel, 4 * first_column(),
-            pair.head_dim};
+  // A thread's channels of every eighth token from `first` on, in Q or K, or for `p.ov` in dO or V.
+  // Tokens beyond the end repeat the last one.
+  template <int N>
+  DEVICE EighthTokens<QType, N> tokens_of(const Params& pair, bool of_queries, int head,
+                                          int first) const {
+    const Strides& strides = of_queries ? pair.q_strides : pair.k_strides;
+    const int start = of_queries ? block.sequence.query_start : block.sequence.key_start;
+    const i64 offset = strides.of(block.b, of_queries ? head : block.kv_head, start);
+    const Row<QType> token_0((of_queries ? pair.q : pair.k) + offset, strides.channel,
+                             4 * first_column(), pair.head_dim);
+    return {token_0, strides.token, first + lane_index() / 4, tokens(of_queries) - 1};
   }
-  DEVICE Row<QType> column_channels(const Params& pair, int head, int first) const {
-    return channels_of(pair, !kOfQueries, head, first + lane_index() / 4);
+  DEVICE auto step_columns(const Params& pair, int head, int first) const {
+    return tokens_of<kStepColumns / 8>(pair, !kOfQueries, head, first);
   }
 
   // The scores, or for `p.ov` dP, of one step of columns from `first` on.
   DEVICE void multiply(StepScores& products, const Params& pair, int head, int first) const {
+    const auto own = tokens_of<2>(pair, kOfQueries, head, tile * kTileTokens + row);
+    const auto others = step_columns(pair, head, first);
     UNROLL
     for (float& x : products) x = 0;
-    UNROLL_BY(kDim == 256 ? 1 : 2)  // as registers allow
-    for (int channel = 0; channel < kDim; channel += 32) {
-      Octet<QType> rows[2];
+    ROLLED
+    for (int channel = 0; channel < kDim; channel += 32 * kParts) {
+      Octet<QType> rows[kParts][2], columns[kParts][kStepColumns / 8];
+      own.load(rows, channel), others.load(columns, channel);
+      ptx::schedule_fence();
       UNROLL
-      for (int r = 0; r < 2; ++r)
-        rows[r] = channels_of(pair, kOfQueries, head, own_token(r)).template load<false>(channel);
-      UNROLL
-      for (int column = 0; column < kStepColumns; column += 8)
-        add_dot_products(products + column / 2, rows,
-                         column_channels(pair, head, first + column).template load<false>(channel));
+      for (int part = 0; part < kParts; ++part) {
+        UNROLL
+        for (int i = 0; i < kStepColumns / 8; ++i)
+          add_dot_products(products + 4 * i, rows[part], columns[part][i]);
+      }
     }
   }
 
   // Calls visit(head, first column, logits) for each step. Logits are in log2, and -inf if masked.
   template <class Visit>
   DEVICE void for_each_step(Visit visit) const {
+    __shared__ TileInfo of_warp[kFallbackThreads / 32];  // for want of registers
+    TileInfo& info = of_warp[threadIdx.x / 32];
+    const Column& column = info.column;
+    auto keep = [&](Column next) {
+      store_for_warp(info, block.info(p.qk, tile - block.first_tile, next));
+    };
     ROLLED
-    for (Column column = block.first(p); column.exists(); column = block.next(p, column)) {
-      const TileInfo info = block.info(p.qk, tile - block.first_tile, column);
+    for (keep(block.first(p)); column.exists(); keep(block.next(p, column))) {
       if (info.empty) continue;
       // In local memory, for the rolled loop below; see CoarseKeys::fill for the struct.
       struct {
@@ -96,8 +118,8 @@ struct FallbackRows {
           const int own = first + first_column() + column_of(i);
           const int key = kOfQueries ? own : row + row_in_fragment(row_of(i));
           const float bias = info.place.masked() ? biases.of_tile[first / 2 + i] : 0;
-          const bool masked =
-              (own >= columns) | (bias == -infinity()) | (keys.log_p[key].offset == -infinity());
+          const bool masked = (own >= columns) | (bias == -infinity()) |
+                              (kMaskOfKeys && keys.log_p[key].offset == -infinity());
           // Not fused, so that every pass gets the same bits.
           const float logit = __fmul_rn(logits[i], p.qk.scale * kLog2E) + bias;
           logits[i] = masked ? -infinity() : ptx::max_nan(logit, -kFloatMax);
@@ -164,15 +186,15 @@ DEVICE void add_weighted(float (&sums)[kDim / 2], const StepScores& weights,
   UNROLL
   for (int i = 0; i < kStepColumns / 8; ++i) scaled[i] = {weights + 4 * i, fill};
 
-  const Params& pair = kPass == Pass::dv ? rows.p.ov : rows.p.qk;
+  const auto operand = rows.step_columns(kPass == Pass::dv ? rows.p.ov : rows.p.qk, head, first);
   UNROLL
   for (int channel = 0; channel < kDim; channel += 32) {
+    Octet<QType> columns[1][kStepColumns / 8];
+    operand.load(columns, channel);
     float product[16] = {};
     UNROLL
-    for (int i = 0; i < kStepColumns / 8; ++i) {
-      const Row<QType> column = rows.column_channels(pair, head, first + 8 * i);
-      scaled[i].add_tokens(product, made_finite(column.load<false>(channel)));
-    }
+    for (int i = 0; i < kStepColumns / 8; ++i)
+      scaled[i].add_tokens(product, made_finite(columns[0][i]));
     UNROLL
     for (int i = 0; i < 16; ++i) sums[channel / 2 + i] += product[i] * size[row_of(i)];
     ptx::schedule_fence();
@@ -226,9 +248,7 @@ DEVICE int for_own_rows(const BackwardParams& p, int index, Work work) {
     const RowBlock<kPass> block(p.qk, u32(index) / kBlockWarps);
     if (!p.falls_back(block.b, block.kv_head)) continue;
     RowBlock<kPass>& kept = blocks[threadIdx.x / 32];
-    __syncwarp();
-    if (lane_index() == 0) kept = block;
-    __syncwarp();
+    store_for_warp(kept, block);
     if (const FallbackRows<kPass> rows(p, kept, u32(index) % kBlockWarps); rows.exist()) work(rows);
   }
   return index - count();

@@ -60,10 +60,11 @@ struct CoarseKeys {
   }
 
  private:
-  // Channels are taken in this many parts of 32 at once, as registers allow.
-  static constexpr int kParts = !kAligned || !kOnTensorCores<QType, KType> ? 1
-                                : kDim == 64 || kCtaK == 32                ? 2
-                                                                           : 4;
+  // The blocks of 8 keys, and the parts of 32 channels, that are loaded at once, as registers
+  // allow.
+  static constexpr bool kLean = kAligned && kOnTensorCores<QType, KType>;
+  static constexpr int kBlocks = kLean && kCtaK == 128 ? 2 : 1;
+  static constexpr int kParts = !kLean ? 1 : kDim == 64 || kCtaK == 32 ? 2 : 4;
 
   // A thread's channels of a key, from `first` on. Keys beyond the end repeat the last one.
   static DEVICE Row<KType> key_row(const Params& p, const Rows& rows, int key, int first) {
@@ -86,7 +87,8 @@ struct CoarseKeys {
     UNROLL
     for (int r = 0; r < 2; ++r) {
       const int row = min(tile.first_row + int(lane / 4) + 8 * r, rows.count() - 1);
-      const Row<QType> query(rows.query(p, row), p.q_strides.channel, channel, p.head_dim);
+      const Row<QType> query(ptx::opaque(rows.query(p, row)), p.q_strides.channel, channel,
+                             p.head_dim);
       UNROLL
       for (int part = 0; part < kParts; ++part) q[part][r] = query.load<false>(32 * part);
     }
@@ -105,22 +107,33 @@ struct CoarseKeys {
     for (float& sum : of_mean) sum = across_lanes<Sum, 4>(sum);
 
     ROLLED
-    for (int column = 0; column < kCtaK; column += 8) {
-      const bool coarse[2] = {bool(columns >> column / 4 & 1), bool(columns >> column / 4 & 2)};
-      if (!__any_sync(kWholeWarp, coarse[0] | coarse[1])) continue;
-      const Row<KType> key = key_row(p, rows, tile.place.first_key + column + lane / 4, channel);
-      Octet<KType> k[kParts];
+    for (int column = 0; column < kCtaK; column += 8 * kBlocks) {
+      const u32 coarse = columns >> column / 4;
+      if (!__any_sync(kWholeWarp, coarse & lowest_bits(2 * kBlocks))) continue;
+      Octet<KType> k[kBlocks][kParts];
+      float found[4 * kBlocks];
       UNROLL
-      for (int part = 0; part < kParts; ++part) k[part] = key.load<false>(32 * part);
-      float sums[4] = {};
+      for (int block = 0; block < kBlocks; ++block) {
+        Row<KType> key =
+            key_row(p, rows, tile.place.first_key + column + 8 * block + lane / 4, channel);
+        key.start = ptx::opaque(key.start);  // or each load would work it out again
+        UNROLL
+        for (int part = 0; part < kParts; ++part) k[block][part] = key.load<false>(32 * part);
+      }
       UNROLL
-      for (int part = 0; part < kParts; ++part) add_dot_products(sums, q[part], k[part]);
+      for (int i = 0; i < 4 * kBlocks; ++i) found[i] = logits[column / 2 + i];
+      ptx::schedule_fence();
+
+      float sums[4 * kBlocks] = {};
       UNROLL
-      for (int i = 0; i < 4; ++i) {
-        float& logit = logits[column / 2 + i];
+      for (int i = 0; i < kParts * kBlocks; ++i)
+        add_dot_products(sums + i % kBlocks * 4, q[i / kBlocks], k[i % kBlocks][i / kBlocks]);
+      UNROLL
+      for (int i = 0; i < 4 * kBlocks; ++i) {
         const float term = (sums[i] - of_mean[row_of(i)]) * (p.scale * kLog2E);
         // A query that is not finite keeps its NaN.
-        if (coarse[i % 2] && logit == logit) logit = first ? logit + term : term;
+        const bool replaced = (coarse >> i / 4 * 2 + i % 2 & 1) & (found[i] == found[i]);
+        logits[column / 2 + i] = replaced ? term + (first ? found[i] : 0) : found[i];
       }
     }
   }

@@ -13,7 +13,6 @@ from ...core import recipe
 from ...core.problem import Operand, Problem, Tensors
 from ...core.recipe import Precision
 from .attention import attend
-from .coarse import Factors
 from .layout import NEVER_PACKED, Sizes, Strided, has_vectors, sizes_of, strided
 from .masks import rank_unmasked_keys, unmasked_keys
 from .quantize import quantize_kv, quantize_queries
@@ -133,8 +132,9 @@ class Plan:
         q, k = (
             self._tokens(*x, self.aligned) for x in ((tensors.q, problem.q), (tensors.k, problem.k))
         )
-        factors = Factors(problem.scale, recipe.coarse_scale(self.width, precision.qk))
-        arguments = (space.q8, space.k8, space.qk_scales, mask, sizes, q, k, factors)
+        inputs = q, k, problem.scale  # for the logits of coarse keys
+        coarse_scale = recipe.coarse_scale(self.width, precision.qk)
+        arguments = (space.q8, space.k8, space.qk_scales, mask, sizes, *inputs, coarse_scale)
         yield KernelCall(sum_uncentred, (self.work_tiles,), arguments, shape | {"num_stages": 1})
 
         out = self._tokens(tensors.out, problem.out, has_vectors(problem.out))
@@ -144,22 +144,20 @@ class Plan:
         if not problem.packed:  # worth its own kernel: loaded spans take scarce registers
             sizes = sizes._replace(packed=NEVER_PACKED)
         blocks = map(self._blocks, (space.q8, space.k8, space.v8))
-        operands = (*blocks, space.scales, space.table, mask, out, lse, sizes, *flags)
-        options = shape | {
-            "ACCUMULATOR": precision.accum,
-            "P_FORMAT": precision.pv,
-            "P_LIMIT": recipe.P_LIMIT[precision.pv],
-            "OUT_LIMIT": torch.finfo(problem.out.dtype).max,
-            "CHANNELS": tiles.channels,
-        }
-        # The products of the inputs take the shared memory of one stage.
-        for inputs, stages in (((q, k), tiles.stages - 1), ((None, None), tiles.stages)):
-            yield KernelCall(
-                attend,
-                (self.work_tiles,),
-                (*operands, *inputs, factors),
-                options | {"num_stages": stages},
-            )
+        yield KernelCall(
+            attend,
+            (self.work_tiles,),
+            (*blocks, space.scales, space.table, mask, out, lse, sizes, *flags, *inputs),
+            {
+                "ACCUMULATOR": precision.accum,
+                "P_FORMAT": precision.pv,
+                "P_LIMIT": recipe.P_LIMIT[precision.pv],
+                "OUT_LIMIT": torch.finfo(problem.out.dtype).max,
+                "CHANNELS": tiles.channels,
+                **shape,
+                "num_stages": tiles.stages,
+            },
+        )
 
     def _mask(self, mask: Tensor | None) -> Strided | None:
         if mask is None or self.problem.mask is None:

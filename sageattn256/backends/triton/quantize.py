@@ -37,7 +37,8 @@ class Scales(NamedTuple):
     lse_shift: Any  # what taking out K's mean took from each query's logits
     uncentred_max: Any  # each query's row max and row sum over the uncentred keys
     uncentred_sum: Any
-    coarse: Any  # a flag for each work tile that has a coarse key
+    coarse_above: Any  # each work tile's CoarseKeys
+    coarse_tiles: Any
     largest_key: Any  # the largest finite scale in each tile of keys
     key: Any  # NaN where the key or its value is not finite, to spoil the rows that see it
     value: Any

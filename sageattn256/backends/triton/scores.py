@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .coarse import Factors, is_coarse, logits_from_inputs
 from .formats import INF
 from .layout import (
     Sizes,
@@ -72,34 +71,32 @@ def load_block(
 
 
 @triton.jit
-def masked_logits(
+def positions(work: WorkTile, tile: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> tuple:
+    """Of a tile's queries and keys, within their sequence."""
+    return work.block * QUERIES + tl.arange(0, QUERIES), tile * KEYS + tl.arange(0, KEYS)
+
+
+@triton.jit
+def scaled_scores(
     scores: tl.tensor,
     q_scale: tl.tensor,
+    above: tl.tensor,
     scales: Scales,
-    mask: "Strided | None",
     work: WorkTile,
     tile: tl.tensor,
-    q: "Strided | None",
-    k: "Strided | None",
-    factors: Factors,
-    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """The logits of any tile: each key has its own scale, and every mask applies.
-
-    Without the caller's `q` and `k`, no key may be coarse.
-    """
+    """The logits of any tile, where each key has its own scale. They are -inf for one `above`."""
     KEYS: tl.constexpr = scores.shape[1]
+    k_scale = tl.load(scales.key + work.first * KEYS + (tile * KEYS + tl.arange(0, KEYS)))[None, :]
+    return tl.where(k_scale > above, -INF, scores.to(tl.float32) * k_scale * q_scale[:, None])
+
+
+@triton.jit
+def masked(logits: tl.tensor, mask: "Strided | None", work: WorkTile, tile: tl.tensor) -> tl.tensor:
+    """A tile's logits after the mask, the causal diagonal and the sequence's end."""
+    KEYS: tl.constexpr = logits.shape[1]
     keys = work.keys
-    query = work.block * scores.shape[0] + tl.arange(0, scores.shape[0])
-    key = tile * KEYS + tl.arange(0, KEYS)
-    k_scale = tl.load(scales.key + work.first * KEYS + key)
-    logits = scores.to(tl.float32) * k_scale[None, :]
-    logits *= q_scale[:, None]
-    if q is not None and k is not None:  # noqa: SIM102, as Triton decides this one while it compiles
-        if is_coarse(q_scale, tl.load(scales.largest_key + work.first + tile), factors):
-            exact = logits_from_inputs(q, k, factors, scales, work, query, key, WIDTH)
-            exact += 0 * q_scale[:, None]  # NaN for a query that is not finite
-            logits = tl.where(is_coarse(q_scale, k_scale, factors)[None, :], exact, logits)
+    query, key = positions(work, tile, logits.shape[0], KEYS)
     if mask is not None:
         rows = rows_of(mask, work.entry, work.head, tl.minimum(query, work.queries - 1))
         pointers = elements(mask, rows, key)

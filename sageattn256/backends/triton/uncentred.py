@@ -7,11 +7,11 @@ the attention loop it would spill registers, in calls without a sink too.
 import triton
 import triton.language as tl
 
-from .coarse import Factors, has_coarse_key
+from .coarse import find_coarse_keys, with_coarse_logits
 from .formats import FLOAT_MAX, INF
 from .layout import Sizes, Strided
 from .quantize import Scales
-from .scores import load_block, masked_logits, work_tile
+from .scores import load_block, masked, scaled_scores, work_tile
 from .softmax import exp
 
 _SCAN = tl.constexpr(256)  # key tiles that are searched at once
@@ -26,14 +26,15 @@ def sum_uncentred(
     sizes: Sizes,
     q_input: Strided,
     k_input: Strided,
-    factors: Factors,
+    logit_scale: tl.tensor,
+    coarse_scale: tl.tensor,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """The row max and row sum of one work tile, over the uncentred keys alone.
 
-    It also flags the work tile if that has a coarse key, which saves a launch.
+    It also finds the work tile's coarse keys, which saves a launch.
     """
     work = work_tile(sizes, QUERIES, KEYS)
     if work.block < 0:
@@ -41,7 +42,10 @@ def sum_uncentred(
     own, first, tiles = work.own, work.first, work.tiles
     slot = own * QUERIES + tl.arange(0, QUERIES)
     q_scale = tl.load(scales.query + slot)
-    tl.store(scales.coarse + own, has_coarse_key(q_scale, scales, factors, work).to(tl.int8))
+    coarse = find_coarse_keys(q_scale, scales, work, coarse_scale)
+    tl.store(scales.coarse_above + own, coarse.above)
+    tl.store(scales.coarse_tiles + 2 * own, coarse.first)
+    tl.store(scales.coarse_tiles + 2 * own + 1, coarse.end)
     row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     row_sum = tl.zeros_like(row_max)
     for scanned in range(0, tiles, _SCAN):
@@ -51,10 +55,14 @@ def sum_uncentred(
         tile = tl.min(pending, 0)
         while tile < tiles:
             q, k = load_block(q8, own, QUERIES, WIDTH), load_block(k8, first + tile, KEYS, WIDTH)
-            scores = tl.dot(q, tl.trans(k))
-            logits = masked_logits(
-                scores, q_scale, scales, mask, work, tile, q_input, k_input, factors, WIDTH
+            logits = scaled_scores(
+                tl.dot(q, tl.trans(k)), q_scale, coarse.above, scales, work, tile
             )
+            if tl.load(scales.largest_key + first + tile) > coarse.above:
+                logits = with_coarse_logits(
+                    logits, q_input, k_input, logit_scale, coarse.above, scales, work, tile, WIDTH
+                )
+            logits = masked(logits, mask, work, tile)
             uncentred = tl.load(scales.uncentred + (first + tile) * KEYS + tl.arange(0, KEYS))
             logits = tl.where(uncentred[None, :] != 0, logits, -INF)
             new_max = tl.maximum(row_max, tl.max(logits, 1))

@@ -33,9 +33,9 @@ HOPPER, BLACKWELL = (9, 0), (10, 0)
     ids=str,
 )
 def test_attention_fits_each_mma_architecture(capability, precision):
-    *others, kernel = (build(capability, step) for step in steps(capability, precision)[-3:])
-    for each in (*others, kernel):
-        assert each.metadata.shared <= ARCHITECTURES[capability].shared_memory
+    uncentred, kernel = (build(capability, step) for step in steps(capability, precision)[-2:])
+    assert uncentred.metadata.shared <= ARCHITECTURES[capability].shared_memory
+    assert kernel.metadata.shared <= ARCHITECTURES[capability].shared_memory
     assert "warpsPerCTA = [4, 1], instrShape" in kernel.asm["ttgir"]  # a warp has whole rows
     half_sums = ".row.col.f16." in kernel.asm["ptx"]
     assert half_sums == (precision.accum != "fp32")
@@ -88,7 +88,7 @@ def test_the_workspace_of_a_long_video_is_bounded(monkeypatch):
 
 @pytest.mark.matrix
 def test_sm100_uses_tcgen05_within_its_tensor_memory():
-    for step in steps(BLACKWELL, Precision())[-3:]:
+    for step in steps(BLACKWELL, Precision())[-2:]:
         kernel = build(BLACKWELL, step)
         assert "tcgen05.mma" in kernel.asm["ptx"] and "mma.sync" not in kernel.asm["ptx"]
         assert 0 < kernel.metadata.tmem_size <= 512
@@ -98,13 +98,13 @@ def test_sm100_uses_tcgen05_within_its_tensor_memory():
 def test_every_step_of_a_packed_and_masked_call_compiles_without_spills():
     mask = torch.ones(256, 256, dtype=torch.bool)
     launches = steps(HOPPER, Precision(), head_dim=64, mask=mask, packed=True)
-    assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 8
+    assert [resources(build(HOPPER, step))[1] for step in launches] == [0] * 7
 
 
 def test_lengths_packing_and_masks_share_the_pre_pass():
     def hashes(**call):
         launches = steps(HOPPER, Precision(), 64, **call)
-        return [build(HOPPER, step).hash for step in launches[-6:-4]]  # statistics and queries
+        return [build(HOPPER, step).hash for step in launches[-5:-3]]  # statistics and queries
 
     mask = torch.ones(256, 256, dtype=torch.bool)
     assert hashes(tokens=1) == hashes(tokens=77, packed=True) == hashes(mask=mask)
