@@ -17,8 +17,7 @@ from .torch_private import spin_stream
 RUN_MS = 2.0  # of calls back to back
 ROUNDS, ROUNDS_OF_LONG_CALLS, LONG_MS = 6, 4, 10.0
 SPREAD = 1.07  # all rounds but one must lie within this factor of their median
-# Other work may delay a small kernel by this much, or by this share of the quickest call.
-MOST_WAIT_MS, MOST_WAIT_SHARE = 0.02, 0.03
+MOST_WAIT_MS = 0.02  # for a small kernel, which takes 6 microseconds on an idle H100
 _SPIN_CYCLES = 10**6
 
 
@@ -39,7 +38,7 @@ def steady_ms(
         waits.append(small_kernel_ms(device))
     times = {name: statistics.median(found) for name, found in rounds.items()}
     # A stream that is always busy slows every round alike, so only the small kernel shows it.
-    shared = sorted(waits)[-2] > max(MOST_WAIT_MS, MOST_WAIT_SHARE * min(times.values()))
+    shared = sorted(waits)[-2] > MOST_WAIT_MS
     return times if all(map(_agree, rounds.values())) and not shared else None
 
 

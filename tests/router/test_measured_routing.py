@@ -457,6 +457,8 @@ def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(monkeypatch)
 @pytest.mark.gpu
 def test_on_a_gpu_the_route_follows_torchs_choice_of_kernels(monkeypatch, tmp_path):
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path))
+    for limit in ("SPREAD", "MOST_WAIT_MS"):  # other tests may be using the GPU
+        monkeypatch.setattr(f"sageattn256.utils.steady_timing.{limit}", float("inf"))
     q = torch.randn(2, 10, 4000, 128, device="cuda", dtype=torch.bfloat16)
     router = Host()
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
