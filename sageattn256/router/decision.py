@@ -35,6 +35,7 @@ class Route(NamedTuple):
     reason: str | None = None
     refused: bool = False  # it cannot be quantized, as opposed to not being worth it
     guessed: bool = False  # a timing could change this route
+    settled: bool = False  # by the request, the device and the sizes of Q and K alone
     speedup: float = 0.0  # as measured, if it was
     saved_ms: float = 0.0
     sparse: bool = False  # at the request's density
@@ -62,7 +63,7 @@ def _choose(work: Workload, request: Request, target: Target, timing: Timing | N
     if work.refusal is not None and (request.strict or pointless is None):
         return Route(work.refusal, refused=True)
     if pointless is not None:
-        return Route(pointless)
+        return Route(pointless, settled=not request.strict)
     density = None if why_dense(work, request, target) else request.density
     if request.always:
         return Route(sparse=density is not None)

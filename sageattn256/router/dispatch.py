@@ -39,25 +39,32 @@ def attend(
     request, tensors = caller.request, (query, key, value, attn_mask)
     if request.train and not sdpa.may_get_gradients():
         request = replaced(request, train=False)
-    refusal = sdpa.only_torch_can(query, key, value, attn_mask, dropout_p, is_causal, request.train)
     if is_dynamo_compiling() or type(query) not in sdpa.PLAIN or query.is_nested or key.is_nested:
         # These calls may have no sizes, or symbolic ones. A graph is its own memo.
+        refusal = sdpa.only_torch_can(tensors, dropout_p, is_causal, request.train)
         route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal, traced=True)
         out = None if route.reason else _run(route, request, tensors, is_causal, scale)
         sized = tensors if out is not None and is_dynamo_compiling() else None
         return conclude(caller, outcome_of(route, request, baseline, sized), out)
 
     # The key is all that `find_route` depends on. Mixed devices are an error here as in torch.
-    autocast = is_any_autocast_enabled() and sdpa.autocast_dtype(query.device)
-    mask = None if attn_mask is None else (attn_mask.shape, attn_mask.dtype, type(attn_mask))
-    memo = _memo(
-        (request, baseline.name, kernel_settings(), autocast, mask, is_causal, enable_gqa, refusal),
-        (query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device),
-        (type(key), type(value)),
-    )
-    if time.monotonic() >= memo.expires:
-        route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
-        memo.keep(route, request, baseline, tensors)
+    # Its first part settles the route of a small or an exact call, and the rest is slow to read.
+    memo = first = _memo(
+        request, baseline.name, query.device, query.shape, key.shape, is_causal,
+        type(key), type(value), attn_mask is None or type(attn_mask),
+    )  # fmt: skip
+    if not first.settled:
+        refusal = sdpa.only_torch_can(tensors, dropout_p, is_causal, request.train)
+        autocast = is_any_autocast_enabled() and sdpa.autocast_dtype(query.device)
+        mask = None if attn_mask is None else (attn_mask.shape, attn_mask.dtype)
+        memo = _memo(
+            first, refusal, autocast, kernel_settings(), mask, enable_gqa,
+            value.shape, query.dtype, key.dtype, value.dtype,
+        )  # fmt: skip
+        if memo.expires is not None and time.monotonic() >= memo.expires:
+            route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
+            memo = first if route.settled else memo
+            memo.keep(route, request, baseline, tensors)
     route, outcome = memo.answer
     try:
         out = None if route.reason else _run(route, request, tensors, is_causal, scale)
@@ -111,23 +118,24 @@ class _Memo:
     """The route of the eager calls that share a key."""
 
     answer: tuple[Route, Outcome]
-    expires = -math.inf  # on the monotonic clock
+    settled = False  # as in the route
+    expires: float | None = -math.inf  # on the monotonic clock; None is never
 
     def keep(
         self, route: Route, request: Request, baseline: Baseline, tensors: sdpa.Tensors
     ) -> Outcome:
         outcome = outcome_of(route, request, baseline, tensors)
-        self.answer = route, outcome
+        self.answer, self.settled = (route, outcome), route.settled
         if route.guessed and measure.is_capturing(tensors[0].device):
             self.expires = -math.inf  # the next eager call can be timed
         elif (route.guessed or route.reason == run.NO_MEMORY) and not request.train:
             self.expires = time.monotonic() + measure.RETRY_SECONDS
         else:  # in training, a checkpoint's recomputation must take the first pass's route
-            self.expires = math.inf
+            self.expires = None
         return outcome
 
 
-@lru_cache(1024)
+@lru_cache(2048)
 def _memo(*key: Hashable) -> _Memo:
     return _Memo()
 

@@ -62,7 +62,9 @@ class Policy:
             options = Options(request.options.backend, precision.qk, precision.pv, precision.accum)
             density = _below_1(self.profile.densities.get(name, request.density))
             request = request._replace(options=options, tuned=True, density=density)
-        if phase == DENSE or request.density is None:
+        if request.density is None:
+            return request  # layers that share one object find their route sooner
+        if phase == DENSE:
             return request._replace(density=None)
         return request._replace(dense_tokens=dense_tokens)
 

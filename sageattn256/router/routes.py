@@ -33,15 +33,15 @@ def find_route(
     traced: bool = False,
 ) -> Route:
     if request.keep_exact is not None:
-        return Route(request.keep_exact)
+        return Route(request.keep_exact, settled=True)
     if (reason := sdpa.why_unreadable(tensors)) is not None:
         return Route(reason, refused=True)
-    if sdpa.only_math_is_enabled():  # as for second derivatives, which our kernels lack
-        return Route(MATH_ONLY)
     tensors = tensors if refusal else sdpa.autocast(*tensors)
     work = workload_of(tensors, causal, enable_gqa, refusal)
     target = Target(*find_target(work.device, tuple(request.options), request.train))
     route = decide(work, request, target)
+    if not route.settled and sdpa.only_math_is_enabled():
+        return Route(MATH_ONLY)  # as for second derivatives, which our kernels lack
     if route.reason is not None and not route.guessed:
         return route
 

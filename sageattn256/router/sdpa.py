@@ -20,6 +20,7 @@ Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 PLAIN = (Tensor, torch.nn.Parameter)
 SUBCLASS = "nested tensor or tensor subclass"
+GRADIENTS = "gradients required"
 
 
 def is_subclass(x: object) -> bool:
@@ -62,25 +63,19 @@ def may_get_gradients() -> bool:
     return not is_forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def only_torch_can(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    train: bool = False,
-) -> str | None:
+def only_torch_can(tensors: Tensors, dropout_p: float, is_causal: bool, train: bool) -> str | None:
     """The feature of this call that quantized attention lacks, if there is one.
 
     With `train`, the gradients of Q, K and V are no such feature.
     """
-    if dropout_p != 0:
+    mask = tensors[3]
+    if dropout_p != 0.0:
         return "dropout"
-    if needs_gradients(query, key, value, mask):
-        of_mask = mask is not None and mask.requires_grad
-        if not train or of_mask or is_in_forward_mode():
-            return "gradients required"
+    if is_in_forward_mode():
+        return GRADIENTS
+    if torch.is_grad_enabled() and needs_gradients(*tensors):
+        if not train or (mask is not None and mask.requires_grad):
+            return GRADIENTS
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"

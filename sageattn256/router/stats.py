@@ -156,6 +156,12 @@ class Stats:
 
     def add(self, layer: str, outcome: Outcome, once: bool = False) -> None:
         """Count a call; with `once`, only if the layer has had no such call yet."""
+        try:  # without the lock, since Python switches threads only at calls and loops
+            self._counts[outcome][layer] += not once
+        except KeyError:
+            self._add_first(layer, outcome, once)
+
+    def _add_first(self, layer: str, outcome: Outcome, once: bool) -> None:
         with _lock:
             layers = self._counts.get(outcome)
             if layers is None:

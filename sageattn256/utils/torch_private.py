@@ -8,6 +8,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C import (
+    _get_cudnn_sdp_enabled,
+    _get_flash_sdp_enabled,
+    _get_mem_efficient_sdp_enabled,
+    _get_sdp_priority_order,
+)
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -60,10 +66,10 @@ def kernel_settings() -> tuple[bool, bool, bool, tuple[int, ...], str | None]:
     """Whether torch may use FlashAttention, cuDNN and its memory-efficient kernel; the order in
     which it tries its kernels; and which FlashAttention it runs, if not its own."""
     return (
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        tuple(torch._C._get_sdp_priority_order()),
+        _get_flash_sdp_enabled(),
+        _get_cudnn_sdp_enabled(),
+        _get_mem_efficient_sdp_enabled(),
+        tuple(_get_sdp_priority_order()),
         _flash_implementation(),
     )
 

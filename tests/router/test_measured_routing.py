@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from sageattn256 import SelfCheckError, SetupError, backends, sageattn, scaled_dot_product_attention
-from sageattn256.errors import KernelError
+from sageattn256.errors import KernelError, UnsupportedError
 from sageattn256.ops import forward
 from sageattn256.router import (
     SLOWER,
@@ -29,6 +29,7 @@ from sageattn256.router import (
 )
 from sageattn256.router import stats as stats_module
 from sageattn256.router.decision import Timing, decide
+from sageattn256.router.routes import MATH_ONLY
 from sageattn256.router.run import BROKEN, NO_MEMORY
 from sageattn256.router.stats import Stats
 from sageattn256.router.workload import Target, Workload
@@ -445,12 +446,30 @@ def test_the_report_gives_the_measured_gain(fake_gpu):
     ]
 
 
+def test_a_small_call_is_settled_without_reading_torchs_settings(fake_gpu, monkeypatch):
+    router, small, large = Host(), x(8), x(64)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert router.attend(*small) is router.attend(*large) is None
+    assert router.attend(*large) is not None
+    assert router.attend(*large, dropout_p=0.1) is None
+    monkeypatch.setattr(dispatch, "kernel_settings", None)
+    assert router.attend(*small, dropout_p=0.1) is None
+    assert router.stats.exact == {SLOWER: 2, MATH_ONLY: 1, "dropout": 1}
+
+
+def test_a_strict_small_call_is_refused_though_its_size_came_before(fake_gpu):
+    router = Host(strict=True)
+    assert router.attend(*x(8)) is None
+    with pytest.raises(UnsupportedError, match="dropout"):
+        router.attend(*x(8), dropout_p=0.1)
+
+
 def test_endless_new_shapes_take_bounded_memory_and_are_all_counted(monkeypatch):
     monkeypatch.setattr(stats_module, "MOST_OUTCOMES", 8)
     router = Host()
     for tokens in range(1, 1101):
         router.attend(*x(tokens, heads=1))
-    assert (dispatch._memo.cache_info().currsize, len(router.stats.rows())) == (1024, 9)
+    assert (dispatch._memo.cache_info().currsize, len(router.stats.rows())) == (2048, 9)
     assert sum(router.stats.exact.values()) == 1100
 
 
