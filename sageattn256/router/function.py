@@ -9,6 +9,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 from torch.overrides import get_overridable_functions, has_torch_function
 
 from ..utils.torch_private import (
@@ -93,6 +94,8 @@ def _stand_in_for(displaced: Attention) -> Attention:
         return _take(None, displaced, exact, baseline, args, kwargs)
 
     stand_in.__doc__, vars(stand_in)["displaced"] = torch_attention.__doc__, displaced
+    stand_in.__module__ = F.__name__  # pickle saves a function by its name
+    stand_in.__name__ = stand_in.__qualname__ = "scaled_dot_product_attention"
     script_as_torch_attention(stand_in)
     return stand_in
 
@@ -122,8 +125,8 @@ def _take(
 
 
 def _overriding(values: tuple) -> Route | None:
-    """The route of a call that a tensor subclass or a `TorchFunctionMode` is to see, if one is."""
-    if any([isinstance(x, Tensor) and sdpa.is_subclass(x) for x in values]):
+    """The route of a call that a subclass, torch.fx or a `TorchFunctionMode` is to see, if any."""
+    if any([isinstance(x, (Tensor, Proxy)) and sdpa.is_subclass(x) for x in values]):
         return Route(sdpa.SUBCLASS, refused=True)
     # torch's own modes, such as those of a default device and of torch.export, change no result.
     if any([not type(mode).__module__.startswith("torch.") for mode in function_modes()]):

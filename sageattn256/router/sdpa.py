@@ -20,7 +20,6 @@ Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 PLAIN = (Tensor, torch.nn.Parameter)
 SUBCLASS = "nested tensor or tensor subclass"
-GRADIENTS = "gradients required"
 
 
 def is_subclass(x: object) -> bool:
@@ -69,13 +68,13 @@ def only_torch_can(tensors: Tensors, dropout_p: float, is_causal: bool, train: b
     With `train`, the gradients of Q, K and V are no such feature.
     """
     mask = tensors[3]
+    of_mask = mask is not None and mask.requires_grad
     if dropout_p != 0.0:
         return "dropout"
-    if is_in_forward_mode():
-        return GRADIENTS
-    if torch.is_grad_enabled() and needs_gradients(*tensors):
-        if not train or (mask is not None and mask.requires_grad):
-            return GRADIENTS
+    if is_in_forward_mode() or (
+        torch.is_grad_enabled() and (of_mask if train else needs_gradients(*tensors))
+    ):
+        return "gradients required"
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"

@@ -2,12 +2,15 @@
 
 A model can serve many pipelines, each with a scheduler of its own, and is told of none. So the
 scheduler is looked for among the variables of the functions that are calling the model.
+Failing that, it is the patched pipeline's.
 """
 
 import math
 import sys
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from inspect import getattr_static
+from inspect import CO_OPTIMIZED, getattr_static
 from types import FrameType
 from typing import Any
 
@@ -26,16 +29,28 @@ class _Generation:
     opening: list[float | None] = field(default_factory=list)  # the first step's timestep
     first: int | None = None  # the position in the schedule at which the generation began
     latest: int = 0
+    claimed: bool = False  # a caller of the model holds the scheduler, as its own
 
 
-def running_step(timestep: Any) -> Step | None:
+def scheduler_reader(pipe: Any) -> Callable[[], Any]:
+    """A function that gives the pipeline's present scheduler, and keeps no model alive."""
+    scheduler = getattr_static(pipe, "scheduler", None)
+    reference = weakref.ref(pipe) if type(pipe).__weakrefoffset__ else lambda: None
+    return lambda: getattr_static(reference(), "scheduler", scheduler)
+
+
+def running_step(timestep: Any, patched_scheduler: Any) -> Step | None:
     """The step of a model that is being given this timestep, or None if that cannot be known."""
-    scheduler = _running_scheduler()
+    held = _callers_scheduler()
+    scheduler = _only_running(_schedulers([patched_scheduler])) if held is None else held
     if scheduler is None:
         return None
     generation = _generations.get(scheduler)
     if generation is None or generation.timesteps is not scheduler.timesteps:
         generation = _generations[scheduler] = _Generation(scheduler.timesteps)
+    if held is None and generation.claimed:
+        return None
+    generation.claimed = held is not None
     position, first = getattr(scheduler, "step_index", None), None
     if position is not None:  # Heun's sampler has an order of 2: two timesteps a step
         length, order = len(scheduler.timesteps), scheduler.order
@@ -67,17 +82,26 @@ def _position(levels: torch.Tensor, level: float | None, latest: int) -> int | N
     return min(fits, key=lambda position: (position < latest, position), default=None)
 
 
-def _running_scheduler() -> Any:
+def _callers_scheduler() -> Any:
     """That of the innermost caller that has one: its own object's, else the only one under way."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         variables = frame.f_locals
         found = _schedulers([variables.get("self")]) or _schedulers(list(variables.values()))
+        # Before Python 3.13 a function keeps this copy of its variables, so its `del` would free
+        # nothing. A fourth reference to the copy is the function's own `locals()`, which stays.
+        copied = frame.f_code.co_flags & CO_OPTIMIZED and type(variables) is dict
+        if copied and sys.getrefcount(variables) == 3:
+            variables.clear()
         if found:
-            running = [scheduler for scheduler in found if not _is_idle(scheduler)]
-            return running[0] if len(running) == 1 else None
+            return _only_running(found)
         frame = frame.f_back
     return None
+
+
+def _only_running(schedulers: list[Any]) -> Any:
+    running = [scheduler for scheduler in schedulers if not _is_idle(scheduler)]
+    return running[0] if len(running) == 1 else None
 
 
 def _schedulers(values: list[Any]) -> list[Any]:

@@ -18,12 +18,12 @@ from ...router.stats import Stats
 from ...router.steps import ORDINARY, UNKNOWN_STEP, Step, Steps
 from ...utils.torch_private import disable_dynamo, starts_no_graph
 from . import parallel
-from .clock import running_step
+from .clock import running_step, scheduler_reader
 from .hooks import Interception
 from .models import argument_reader, denoisers
 from .text import text_finder
 
-_ADVICE = "keeps attention exact or dense; say the step with `with patch.step(index, count):`"
+_ADVICE = "keeps attention exact or dense outside `with patch.step(index, count)`"
 
 
 class Patch(Interception):
@@ -45,7 +45,7 @@ class Patch(Interception):
             find_text = text_finder(module) if policy.sparse and dense_tokens is None else None
             if not follows_steps and find_text is None:
                 return scope.Layer(*arguments)
-            find_phase = _phase_finder(module, self._steps, self.stats) if follows_steps else None
+            find_phase = self._phase_finder(pipe, module) if follows_steps else None
             return _SteppedLayer(arguments, name in roots, find_phase, find_text)
 
         super().__init__(pipe, layer_for)
@@ -72,6 +72,17 @@ class Patch(Interception):
         super().undo()
         self._release()
         self.stats.retire()
+
+    def _phase_finder(self, pipe: Any, module: nn.Module) -> Callable[[Any, Any], str]:
+        timestep, scheduler = argument_reader(module, "timestep"), scheduler_reader(pipe)
+        steps, stats = self._steps, self.stats
+
+        def find(args: Any, kwargs: Any) -> str:
+            if (step := running_step(timestep(args, kwargs), scheduler())) is None:
+                stats.log_once(UNKNOWN_STEP, warn=True, message=_ADVICE)
+            return steps.phase(step)
+
+        return find
 
 
 class _SteppedLayer(scope.Layer):
@@ -114,17 +125,6 @@ class _SteppedLayer(scope.Layer):
     def _enter(self, phase: str, text: Span) -> None:
         self.progress.enter(phase)
         scope.thread.text = text
-
-
-def _phase_finder(module: nn.Module, steps: Steps, stats: Stats) -> Callable[[Any, Any], str]:
-    timestep = argument_reader(module, "timestep")
-
-    def find(args: Any, kwargs: Any) -> str:
-        if (step := running_step(timestep(args, kwargs))) is None:
-            stats.log_once(UNKNOWN_STEP, warn=True, message=_ADVICE)
-        return steps.phase(step)
-
-    return find
 
 
 def patch_diffusers(

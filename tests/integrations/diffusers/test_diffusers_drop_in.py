@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import pickle
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,21 @@ def test_an_override_sees_what_it_sees_without_the_patch(kind):
         assert torch.equal(model(X), expected)
     assert seen == 2 * [(TORCHS, True, 2, ["value", "is_causal"])]
     assert F.scaled_dot_product_attention is TORCHS
+
+
+def test_torch_fx_traces_a_patched_model_with_torchs_attention():
+    model = nn.Sequential(Attention())
+    expected = model(X)
+    with patch_diffusers(model, always=True):
+        traced = torch.fx.symbolic_trace(model)
+    assert TORCHS in [node.target for node in traced.graph.nodes]
+    assert torch.equal(traced(X), expected)
+
+
+def test_a_model_that_holds_torchs_function_can_be_pickled_beside_a_patch():
+    with patch_diffusers(Attention()):
+        saved = pickle.dumps(Attention(F.scaled_dot_product_attention))
+    assert pickle.loads(saved).run is TORCHS
 
 
 def test_a_default_device_does_not_stop_quantizing():

@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import threading
+import weakref
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -98,6 +99,60 @@ def test_a_loop_with_a_scheduler_of_its_own_beside_the_pipelines():
         for timestep in [*own.timesteps, *own.timesteps[1:]]:
             letters += "q" if torch.equal(pipe.unet(X, timestep), QUANTIZED) else "e"
     assert letters == "eeqqe" + "eeqe"
+
+
+@pytest.mark.parametrize("scheduler", ["FlowMatchEulerDiscreteScheduler", "DDIMScheduler"])
+@pytest.mark.parametrize("where", ["an attribute", "another thread", "beside a copy"])
+def test_a_loop_that_shows_no_single_scheduler_goes_by_the_patched_pipelines(scheduler, where):
+    def generate(app, pool):
+        app.pipe.scheduler.set_timesteps(5)
+        _audio = copy.deepcopy(app.pipe.scheduler) if where == "beside a copy" else None
+        _video = _audio and app.pipe.scheduler
+        for t in app.pipe.scheduler.timesteps:
+            threaded = where == "another thread"
+            out = pool.submit(app.pipe.unet, X, t).result() if threaded else app.pipe.unet(X, t)
+            yield "q" if torch.equal(out, QUANTIZED) else "e"
+            app.pipe.scheduler.step(X, t, X)
+
+    app = SimpleNamespace(pipe=Pipeline(unet=Denoiser(), scheduler=diffusers.DDPMScheduler()))
+    with patch_diffusers(app.pipe, always=True, exact_first_steps=2, exact_last_steps=1):
+        app.pipe.scheduler = getattr(diffusers, scheduler)()
+        with ThreadPoolExecutor(1) as pool:
+            assert ["".join(generate(app, pool)) for _ in range(2)] == 2 * ["eeqqe"]
+
+
+def test_a_call_on_another_thread_does_not_take_a_running_generations_step():
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    pipe.scheduler.set_timesteps(5)
+    with patch_diffusers(pipe, always=True, exact_first_steps=1) as patch:
+        for t in pipe.scheduler.timesteps:
+            pipe.unet(X, t)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(pipe.unet, X, t).result()
+            pipe.scheduler.step(X, t, X)
+    assert (patch.stats.quantized, patch.stats.exact) == (4, {EARLY: 1, UNKNOWN_STEP: 5})
+
+
+def test_looking_for_the_scheduler_keeps_no_variable_of_the_caller_alive():
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    pipe.scheduler.set_timesteps(5)
+    model = weakref.ref(pipe.unet)
+    with patch_diffusers(pipe, exact_first_steps=1):
+        pipe.unet(X, 1000)
+        del pipe
+        freed = model() is None
+    assert freed
+
+
+def test_nor_does_it_empty_the_callers_own_locals():
+    def generate(pipe, seed):
+        settings = locals()
+        pipe.unet(X, 1000)
+        return settings["seed"]
+
+    pipe = Pipeline(unet=Denoiser(), scheduler=diffusers.FlowMatchEulerDiscreteScheduler())
+    with patch_diffusers(pipe, exact_first_steps=1):
+        assert generate(pipe, 7) == 7
 
 
 def test_a_step_that_cannot_be_told_stays_exact():
