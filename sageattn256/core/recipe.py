@@ -65,9 +65,10 @@ class Precision:
     qk: str = "int8"
     pv: str = "int8"
     accum: str = "fp32"
+    softmax: str = "exact"  # or "linear", for INT8 P
 
     def __str__(self) -> str:
-        return f"{self.qk}/{self.pv}/{self.accum}"
+        return f"{self.qk}/{self.pv}/{self.accum}" + "/linear" * (self.softmax == "linear")
 
     def options(self) -> dict[str, str]:
         """The keywords that ask `sageattn` for this precision."""
