@@ -75,13 +75,18 @@ def available(device: torch.device) -> list[str]:
 
 def precisions(name: str, device: torch.device) -> list[Precision]:
     """The precisions that a backend has on a device, and that the compiler here can build."""
-    offered = _precisions_of_hardware(name, device)
+    offered = _precisions_of_kernels(name, device)
     if not features_of(name).uses_nvrtc or _capability(device) is None:
         return offered
     from ..runtime import nvrtc
     from .cuda.variants import oldest_nvrtc
 
     return [p for p in offered if oldest_nvrtc(name, p) <= nvrtc.version()]
+
+
+def _precisions_of_kernels(name: str, device: torch.device) -> list[Precision]:
+    has_linear = features_of(name).linear_softmax
+    return [p for p in _precisions_of_hardware(name, device) if has_linear or p != recipe.LINEAR]
 
 
 def _precisions_of_hardware(name: str, device: torch.device) -> list[Precision]:
@@ -119,10 +124,15 @@ def select(
     qk_dtype: str | None = None,
     pv_dtype: str | None = None,
     pv_accum_dtype: str | None = None,
+    softmax: str | None = None,
 ) -> tuple[str, Precision]:
     """The backend and precision that these options mean on a device."""
     recipe.check_options(
-        backend=backend, qk_dtype=qk_dtype, pv_dtype=pv_dtype, pv_accum_dtype=pv_accum_dtype
+        backend=backend,
+        qk_dtype=qk_dtype,
+        pv_dtype=pv_dtype,
+        pv_accum_dtype=pv_accum_dtype,
+        softmax=softmax,
     )
     name = backend or _default(device)
     kernels, colon, card = name.partition(":")
@@ -130,9 +140,11 @@ def select(
         raise ValueError(f"'mma:' must be followed by one of {architectures.TARGETS}, got {name!r}")
     if error := _why_unusable(kernels, device):
         raise copy.copy(error)
-    offered = _precisions_of_hardware(name, device)  # an old compiler gives its own error
+    offered = _precisions_of_kernels(name, device)  # an old compiler gives its own error
     has_fp8 = any(precision.pv == "fp8" for precision in offered)
-    precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, has_fp8)
+    precision = recipe.resolve(qk_dtype, pv_dtype, pv_accum_dtype, softmax, has_fp8)
+    if precision.softmax == "linear":
+        _check_linear(name, precision)
     if precision not in offered:
         raise UnsupportedError(
             f"compute capability {_capability(device)} lacks {precision} "
@@ -140,6 +152,21 @@ def select(
             "precision that this GPU lacks",
         )
     return name, precision
+
+
+def _check_linear(name: str, precision: Precision) -> None:
+    if precision != recipe.LINEAR:
+        raise UnsupportedError(
+            "softmax='linear' needs qk_dtype='int8', pv_dtype='int8' and pv_accum_dtype='fp32', "
+            f"got {precision.qk!r}, {precision.pv!r} and {precision.accum!r}",
+            "linear softmax with float formats",
+        )
+    if not features_of(name).linear_softmax:
+        able = (repr(other) for other, theirs in FEATURES.items() if theirs.linear_softmax)
+        raise UnsupportedError(
+            f"backend {name!r} has no softmax='linear'; these do: {', '.join(able)}",
+            f"linear softmax in {name.title()}",
+        )
 
 
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
@@ -170,6 +197,9 @@ def check_backward(name: str, precision: Precision) -> None:
         raise UnsupportedError(message, "gradients required")
     if precision.qk != "int8":
         message = f"qk_dtype={precision.qk!r} gives no gradients; use 'int8', or {hint}"
+        raise UnsupportedError(message, "gradients required")
+    if precision.softmax != "exact":
+        message = f"softmax={precision.softmax!r} gives no gradients; use 'exact', or {hint}"
         raise UnsupportedError(message, "gradients required")
 
 

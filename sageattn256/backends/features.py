@@ -10,6 +10,7 @@ class Features(NamedTuple):
     built_for_speed: bool = True  # if not, its times say nothing, and no GPU gets it unasked
     sparse: bool = True  # takes `block_mask` and `density`
     gradients: bool = True
+    linear_softmax: bool = True
     uses_nvrtc: bool = False  # its kernels are those in csrc/
     warp_specialized: bool = False  # persistent blocks, in which a producer warp feeds wgmma
     calibrated: bool = False  # `calibrate` chooses among its configurations
@@ -19,7 +20,7 @@ class Features(NamedTuple):
 FEATURES = {
     "hopper": Features((9, 0), uses_nvrtc=True, warp_specialized=True),
     "mma": Features((7, 5), uses_nvrtc=True, calibrated=True),
-    "triton": Features((8, 0), sparse=False, gradients=False, optional=True),
+    "triton": Features((8, 0), sparse=False, gradients=False, linear_softmax=False, optional=True),
     "reference": Features(None, built_for_speed=False),
 }
 

@@ -6,6 +6,7 @@ BACKENDS = ("hopper", "mma", "triton", "reference")
 QK_DTYPES = ("int8", "fp8")
 PV_DTYPES = ("int8", "fp8", "fp16")
 ACCUMULATORS = ("fp32", "fp16+fp32", "fp16")
+SOFTMAXES = ("exact", "linear")
 _ACCUMULATOR_ALIASES = {"fp32+fp32": "fp32", "fp32+fp16": "fp16+fp32"}
 
 HEAD_DIMS = (64, 128, 256)  # other widths are padded with zeros to the next of these
@@ -60,27 +61,32 @@ SMALLEST_GRADIENT_SCALE = 2.0**-95
 
 @dataclass(frozen=True)
 class Precision:
-    """The format of Q and K, the format of P and V, and the accumulator of their product."""
+    """The format of Q and K, that of P and V, their product's accumulator, and the softmax."""
 
     qk: str = "int8"
     pv: str = "int8"
     accum: str = "fp32"
-    softmax: str = "exact"  # or "linear", for INT8 P
+    softmax: str = "exact"  # or "linear", for INT8 Q, K and P
 
     def __str__(self) -> str:
         return f"{self.qk}/{self.pv}/{self.accum}" + "/linear" * (self.softmax == "linear")
 
     def options(self) -> dict[str, str]:
         """The keywords that ask `sageattn` for this precision."""
-        return {"qk_dtype": self.qk, "pv_dtype": self.pv, "pv_accum_dtype": self.accum}
+        formats = {"qk_dtype": self.qk, "pv_dtype": self.pv, "pv_accum_dtype": self.accum}
+        return formats | {"softmax": self.softmax}
 
 
-PRECISIONS = tuple(
-    Precision(qk, pv, accum)
-    for qk in QK_DTYPES
-    for pv in PV_DTYPES
-    for accum in ACCUMULATORS
-    if pv != "int8" or accum == "fp32"
+LINEAR = Precision(softmax="linear")  # the only precision with that softmax
+PRECISIONS = (
+    *(
+        Precision(qk, pv, accum)
+        for qk in QK_DTYPES
+        for pv in PV_DTYPES
+        for accum in ACCUMULATORS
+        if pv != "int8" or accum == "fp32"
+    ),
+    LINEAR,
 )
 
 
@@ -107,6 +113,7 @@ def check_options(
     qk_dtype: str | None = None,
     pv_dtype: str | None = None,
     pv_accum_dtype: str | None = None,
+    softmax: str | None = None,
 ) -> None:
     """Raise ValueError for options that no device could take."""
     if isinstance(backend, str) and backend.startswith("mma:"):  # another card's configuration
@@ -116,6 +123,7 @@ def check_options(
         ("qk_dtype", qk_dtype, QK_DTYPES),
         ("pv_dtype", pv_dtype, PV_DTYPES),
         ("pv_accum_dtype", pv_accum_dtype, (*ACCUMULATORS, *_ACCUMULATOR_ALIASES)),
+        ("softmax", softmax, SOFTMAXES),
     ):
         if value is not None and value not in choices:
             raise ValueError(f"{name} must be None or one of {choices}, got {value!r}")
@@ -127,13 +135,17 @@ def check_options(
 
 
 def resolve(
-    qk_dtype: str | None, pv_dtype: str | None, pv_accum_dtype: str | None, has_fp8: bool
+    qk_dtype: str | None,
+    pv_dtype: str | None,
+    pv_accum_dtype: str | None,
+    softmax: str | None,
+    has_fp8: bool,
 ) -> Precision:
     """Fill in the defaults of checked options."""
     accum = _accumulator(pv_accum_dtype)
     if pv_dtype is None:
         pv_dtype = "int8" if accum == "fp32" else "fp8" if has_fp8 else "fp16"
-    return Precision(qk_dtype or "int8", pv_dtype, accum)
+    return Precision(qk_dtype or "int8", pv_dtype, accum, softmax or "exact")
 
 
 def _accumulator(name: str | None) -> str:

@@ -30,6 +30,7 @@ class Arguments(NamedTuple):
     qk_dtype: str | None = None
     pv_dtype: str | None = None
     pv_accum_dtype: str | None = None
+    softmax: str | None = None
     block_mask: Tensor | None = None
     block_q: int = 0  # the queries and keys of one of its blocks
     block_k: int = 0

@@ -32,6 +32,7 @@ def sageattn(
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
     qk_dtype: str | None = ...,
+    softmax: str | None = ...,
     backend: str | None = ...,
     **keywords: Any,
 ) -> Tensor: ...
@@ -53,6 +54,7 @@ def sageattn(
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
     qk_dtype: str | None = ...,
+    softmax: str | None = ...,
     backend: str | None = ...,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor]: ...
@@ -74,6 +76,7 @@ def sageattn(
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
     qk_dtype: str | None = ...,
+    softmax: str | None = ...,
     backend: str | None = ...,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -94,6 +97,7 @@ def sageattn(
     pv_accum_dtype: str | None = None,
     pv_dtype: str | None = None,
     qk_dtype: str | None = None,
+    softmax: str | None = None,
     backend: str | None = None,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -115,6 +119,8 @@ def sageattn(
         pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".
+        softmax: "exact" (default), or "linear", which is faster and errs more. It needs the
+            default formats and a backend other than "triton", and gives no gradients.
         backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
         keywords: torch's and FlashAttention's. `scale` and `softmax_scale` are honoured, and
             `causal` where there are as many queries as keys. The others, such as `dropout_p`,
@@ -147,6 +153,7 @@ def sageattn(
         qk_dtype=qk_dtype,
         pv_dtype=pv_dtype,
         pv_accum_dtype=pv_accum_dtype,
+        softmax=softmax,
         **sparse,
     )
     out, lse = _dispatch(call)
@@ -169,6 +176,7 @@ def sageattn_varlen(
     pv_accum_dtype: str | None = None,
     pv_dtype: str | None = None,
     qk_dtype: str | None = None,
+    softmax: str | None = None,
     backend: str | None = None,
     **keywords: Any,
 ) -> Tensor:
@@ -206,6 +214,7 @@ def sageattn_varlen(
         qk_dtype=qk_dtype,
         pv_dtype=pv_dtype,
         pv_accum_dtype=pv_accum_dtype,
+        softmax=softmax,
     )
     return _dispatch(call)[0]
 

@@ -50,7 +50,8 @@ def _prepared(signature: Signature) -> tuple[Launch | None, Callable[[], Tensor]
 
 def select(call: Arguments, device: torch.device) -> tuple[str, Precision]:
     """The backend and precision that a call's options mean on a device."""
-    return backends.select(device, call.backend, call.qk_dtype, call.pv_dtype, call.pv_accum_dtype)
+    formats = call.qk_dtype, call.pv_dtype, call.pv_accum_dtype
+    return backends.select(device, call.backend, *formats, call.softmax)
 
 
 def tensors_of(call: Arguments, out: Tensor, lse: Tensor | None) -> Tensors:

@@ -7,7 +7,7 @@ import torch
 
 from sageattn256 import SetupError, UnsupportedError, backends
 from sageattn256.backends.features import FEATURES
-from sageattn256.core.recipe import BACKENDS, PRECISIONS, Precision
+from sageattn256.core.recipe import BACKENDS, LINEAR, PRECISIONS, Precision
 from sageattn256.runtime import driver
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
@@ -143,8 +143,9 @@ def test_nothing_is_logged_when_nothing_is_lost(machine, caplog, gpu, installed,
 def test_a_precision_is_given_as_asked_or_refused_with_those_that_the_gpu_has(machine, gpu):
     machine(gpu)
     ampere = gpu in ("sm80", "sm86", "sm87")
-    has = [str(p) for p in PRECISIONS if not (ampere and "fp8" in str(p))]
-    for precision in PRECISIONS:
+    theirs = [p for p in PRECISIONS if CUDA_KERNELS[gpu] or p != LINEAR]
+    has = [str(p) for p in theirs if not (ampere and "fp8" in str(p))]
+    for precision in theirs:
         assert backends.select(GPU, "reference", **precision.options())[1] == precision
         if str(precision) in has:
             assert backends.select(GPU, **precision.options())[1] == precision
@@ -153,3 +154,15 @@ def test_a_precision_is_given_as_asked_or_refused_with_those_that_the_gpu_has(ma
             backends.select(GPU, **precision.options())
         lacks, _, listed = str(caught.value).partition("; it has ")
         assert str(precision) in lacks and listed.split(", ") == has
+
+
+@every_gpu
+def test_every_backend_but_triton_has_the_linear_softmax(machine, monkeypatch, gpu):
+    machine(gpu)
+    monkeypatch.setattr("sageattn256.runtime.nvrtc.version", lambda: (13, 0))
+    for name in [*CUDA_KERNELS[gpu], "reference"]:
+        assert backends.select(GPU, name, softmax="linear") == (name, LINEAR)
+        assert LINEAR in backends.precisions(name, GPU)
+    assert LINEAR not in backends.precisions("triton", GPU)
+    with pytest.raises(UnsupportedError, match="'triton' has no softmax='linear'; these do: 'hop"):
+        backends.select(GPU, "triton", softmax="linear")

@@ -17,7 +17,7 @@ from support import (
 )
 
 from sageattn256.core.accuracy import relative_error
-from sageattn256.core.recipe import ACCUMULATORS, PRECISIONS, Precision
+from sageattn256.core.recipe import ACCUMULATORS, LINEAR, PRECISIONS, Precision
 
 # The largest relative error on Gaussian data, by the formats of QK and PV.
 LIMITS = {
@@ -28,6 +28,7 @@ LIMITS = {
     ("fp8", "fp8"): 0.058,
     ("fp8", "fp16"): 0.042,
 }
+LINEAR_LIMIT = 0.029
 
 
 def options_on(backend, precision):
@@ -37,6 +38,8 @@ def options_on(backend, precision):
 
 def one_step_from(precision):
     """The precisions that a backend would compute if it ignored one of this one's options."""
+    if precision == LINEAR:
+        return [Precision()]
     if precision.accum != "fp32":
         wider = ACCUMULATORS[: ACCUMULATORS.index(precision.accum)]
         return [replace(precision, accum=accum) for accum in wider]
@@ -59,7 +62,7 @@ def one_step_from(precision):
 class TestEachPrecision:
     def test_is_close_to_float64(self, backend, head_dim, precision):
         q, k, v = qkv(200, 600, head_dim)
-        limit = LIMITS[precision.qk, precision.pv]
+        limit = LINEAR_LIMIT if precision == LINEAR else LIMITS[precision.qk, precision.pv]
         backend.check(q, k + 2, v, limit, **options_on(backend, precision))
 
     def test_does_not_drift_on_a_biased_v(self, backend, head_dim, precision):

@@ -51,7 +51,7 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("precision", recipe.PRECISIONS, ids=str)
+@pytest.mark.parametrize("precision", [p for p in recipe.PRECISIONS if p != recipe.LINEAR], ids=str)
 def test_each_precision_errs_as_the_reference_does(precision, poisoned_memory):
     q, k, v = normal(queries=64, head_dim=64)
     v += 1
