@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from tqdm import tqdm
@@ -61,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only these widths; a model's is padded to the next (default: all)",
     )
     parser.add_argument(
+        "--softmax", choices=recipe.SOFTMAXES, help="only this softmax's kernels (default: both)"
+    )
+    parser.add_argument(
         "--reset", action="store_true", help="go back to the built-in configurations"
     )
     add_jobs_argument(parser)
@@ -69,14 +73,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device: torch.device = args.device
     widths = sorted(set(args.head_dim or recipe.HEAD_DIMS))
+    kernels = list(product(widths, [args.softmax] if args.softmax else recipe.SOFTMAXES))
     try:
         backends.select(device, "mma")
     except UnsupportedError as error:
         raise CommandError(f"there is nothing to calibrate: {error}") from None
     if args.reset:
-        for width in widths:
-            _keep(device, width, None)
-        print(f"Built-in configurations are in force at head_dim {', '.join(map(str, widths))}.")
+        for kernel in kernels:
+            _keep(device, kernel, None)
+        print(f"Built-in configurations are in force at {calibration.spell(kernels)}.")
         return 0
 
     if reason := cache.why_unwritable():
@@ -84,15 +89,16 @@ def run(args: argparse.Namespace) -> int:
     versions = f"sageattn256 {__version__}, torch {torch.__version__}, {nvrtc.identity()}"
     print(f"{fingerprint.gpu(device)}, {versions}", flush=True)
     failed = False
-    for width in widths:
+    for width, softmax in kernels:
         case = SHAPES[width].inputs(device)
         try:
-            trials, torch_ms = _try_all(case, args.jobs)
+            trials, torch_ms = _try_all(case, softmax, args.jobs)
         except torch.OutOfMemoryError:
             raise CommandError("the GPU ran out of memory; close what else is using it") from None
         best = fastest(trials)
-        _keep(device, width, None if best is None else best.config)
-        print(f"\n{report(case.layer, trials, torch_ms, best)}", flush=True)
+        _keep(device, (width, softmax), None if best is None else best.config)
+        title = f"{case.layer}, {softmax} softmax"
+        print(f"\n{report(title, trials, torch_ms, best)}", flush=True)
         failed |= any(trial.failure for trial in trials)
 
     print("\nPrograms started from now on use what was kept, in calls without a mask.")
@@ -125,21 +131,21 @@ def report(title: str, trials: list[Trial], torch_ms: float | None, best: Trial 
     return render(headers, map(line, trials))
 
 
-def _keep(device: torch.device, width: int, config: Configuration | None) -> None:
-    others = {key: kept for key, kept in calibration.stored(device).items() if key != width}
-    calibration.store(device, others if config is None else others | {width: config})
+def _keep(device: torch.device, kernel: calibration.Kernel, config: Configuration | None) -> None:
+    others = {key: kept for key, kept in calibration.stored(device).items() if key != kernel}
+    calibration.store(device, others if config is None else others | {kernel: config})
 
 
-def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
+def _try_all(case: Capture, softmax: str, jobs: int) -> tuple[list[Trial], float | None]:
     """A trial of each configuration that fits, and torch's time."""
     problem = checks.problem_of(Arguments(case.q, case.k, case.v))
     assert problem is not None
-    variants = _that_fit(problem)
+    variants = _that_fit(problem, softmax)
     out = torch.empty_like(case.q)
     trials: list[Trial] = []
     calls: dict[str, Timeable] = {TORCH: torch_default(case)}
     built = zip(variants, build_all([*variants], jobs), strict=True)
-    title = f"Compiling and checking head_dim {problem.head_dim}"
+    title = f"Compiling and checking head_dim {problem.head_dim}, {softmax} softmax"
     for variant, outcome in tqdm(built, title, len(variants), leave=False):
         trial = Trial(variant.config, outcome.spilled_bytes)
         trials.append(trial)
@@ -158,10 +164,10 @@ def _try_all(case: Capture, jobs: int) -> tuple[list[Trial], float | None]:
     return trials, times.get(TORCH)
 
 
-def _that_fit(problem: Problem) -> list[Variant]:
+def _that_fit(problem: Problem, softmax: str) -> list[Variant]:
     gpu = ARCHITECTURES[torch.cuda.get_device_capability(problem.device)]
-    own = variant_for(problem, "mma", Precision(), gpu)
-    every = (replace(own, config=config) for config in candidates(gpu, own.head_dim))
+    own = variant_for(problem, "mma", Precision(softmax=softmax), gpu)
+    every = (replace(own, config=config) for config in candidates(gpu, own.head_dim, softmax))
     return [v for v in every if v.shared_bytes + _STATIC_SHARED_BYTES <= gpu.shared_memory]
 
 

@@ -47,7 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     part = parser.add_mutually_exclusive_group()
     part.add_argument(
-        "--default-only", action="store_true", help="only the variants of the default precision"
+        "--default-only",
+        action="store_true",
+        help="only the variants of the default precision, and the plain ones of the linear softmax",
     )
     part.add_argument("--skip-default", action="store_true", help="only the other variants")
     parser.add_argument(

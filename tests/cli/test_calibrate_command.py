@@ -15,13 +15,13 @@ from sageattn256.cli import calibrate
 from sageattn256.cli.compile import BuildResult
 from sageattn256.cli.doctor import in_force
 from sageattn256.core.architectures import ARCHITECTURES
-from sageattn256.core.recipe import Precision
+from sageattn256.core.recipe import LINEAR, Precision
 from sageattn256.ops import checks, forward
 from sageattn256.ops.arguments import Arguments
 from sageattn256.runtime import fingerprint
 
 CPU = torch.device("cpu")
-CALIBRATE = "calibrate --device cpu --head-dim 64"
+CALIBRATE = "calibrate --device cpu --head-dim 64 --softmax exact"
 OWN, SECOND, THIRD, FOURTH, *_ = candidates(ARCHITECTURES[8, 9], 64)
 
 
@@ -75,6 +75,22 @@ def test_the_fastest_is_kept_for_the_calls_that_were_timed(command, card):
     assert in_use() == THIRD
     assert in_use("mma:sm_89") == OWN and in_use(mask=coin(333)) == masked != THIRD
     assert in_use(precision=Precision(pv="fp16")) != THIRD
+    assert in_use(precision=LINEAR) != THIRD
+
+
+def test_each_softmax_keeps_its_own_fastest(command, card, monkeypatch):
+    checked_plan = cuda.checked_plan
+
+    def favouring(problem, variant):
+        card.ms = {THIRD if variant.precision == LINEAR else SECOND: 0.5}
+        return checked_plan(problem, variant)
+
+    monkeypatch.setattr(cuda, "checked_plan", favouring)
+    status, out, _ = command("calibrate --device cpu --head-dim 64")
+    assert status == 0 and "exact softmax" in out and "linear softmax" in out
+    assert (in_use(), in_use(precision=LINEAR)) == (SECOND, THIRD)
+    assert "64 (linear)" in command("calibrate --device cpu --softmax linear --reset")[1]
+    assert list(calibration.stored(CPU)) == [(64, "exact")]
 
 
 def test_a_gain_within_the_noise_changes_nothing(command, card):
@@ -98,15 +114,15 @@ def test_only_what_fits_the_shared_memory_is_tried(command, card):
 
 def test_one_width_is_calibrated_or_reset_without_the_others(command, card):
     card.ms = {THIRD: 0.5}
-    command(CALIBRATE), command("calibrate --device cpu --head-dim 128")
-    assert in_use() == THIRD and list(calibration.stored(CPU)) == [64, 128]
+    command(CALIBRATE), command(CALIBRATE.replace("64", "128"))
+    assert in_use() == THIRD and list(calibration.stored(CPU)) == [(64, "exact"), (128, "exact")]
     assert command(f"{CALIBRATE} --reset")[0] == 0
-    assert in_use() == OWN and list(calibration.stored(CPU)) == [128]
+    assert in_use() == OWN and list(calibration.stored(CPU)) == [(128, "exact")]
 
 
 @pytest.mark.parametrize("change", ["gpu", "sources", "damage"])
 def test_a_calibration_is_dropped_when_it_no_longer_holds(card, monkeypatch, tmp_path, change):
-    calibration.store(CPU, {64: THIRD})
+    calibration.store(CPU, {(64, "exact"): THIRD})
     if change == "damage":
         (path,) = (tmp_path / "cache").iterdir()
         path.write_bytes(path.read_bytes().replace(b"64", b"65"))
@@ -130,20 +146,23 @@ def test_the_doctor_shows_what_is_in_force(card, monkeypatch):
     verdicts = [selfcheck.Verdict("one", None), selfcheck.Verdict("two", "it is wrong")]
     monkeypatch.setattr(selfcheck, "stored", lambda _: verdicts)
     assert "calibrate" in {f.subject: f for f in in_force.findings(CPU)}["calibration"].hint
-    calibration.store(CPU, {64: THIRD})
+    calibration.store(CPU, {(64, "exact"): THIRD})
     found = {finding.subject: finding for finding in in_force.findings(CPU)}
     assert f"{THIRD} at head_dim 64" in found["configurations"].text
-    assert found["calibration"].text.endswith("head_dim 64") and "routing" in found
+    assert "at head_dim 64" in found["linear softmax"].text
+    assert f"{THIRD} at head_dim 64" not in found["linear softmax"].text
+    assert found["calibration"].text.endswith("head_dim 64 (exact)") and "routing" in found
     assert found["self-checks"].text == "1 passed" and found["two"].is_problem
 
 
 @pytest.mark.gpu
-def test_every_candidate_passes_on_this_gpu_and_the_kept_one_serves(command, monkeypatch):
+@pytest.mark.parametrize("softmax", ["exact", "linear"])
+def test_every_candidate_passes_on_this_gpu_and_the_kept_one_serves(command, monkeypatch, softmax):
     monkeypatch.setattr(forward, "_prepared", emptied(forward._prepared))
-    status, out, _ = command("calibrate --head-dim 64")
+    status, out, _ = command(f"calibrate --head-dim 64 --softmax {softmax}")
     assert status == 0, out
     q, k, v = (x.cuda() for x in qkv())
     problem = checks.problem_of(Arguments(q, k, v))
-    config = cuda.variant_in_force("mma", problem, Precision()).config
+    config = cuda.variant_in_force("mma", problem, Precision(softmax=softmax)).config
     assert [line for line in out.splitlines() if f"| {config} " in line and "kept" in line]
-    assert sageattn(q, k, v, backend="mma").isfinite().all()
+    assert sageattn(q, k, v, backend="mma", softmax=softmax).isfinite().all()

@@ -3,6 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from sageattn256.backends.cuda.variants import Variant, variants
+from sageattn256.core.architectures import TARGETS
+from sageattn256.core.recipe import LINEAR
 from sageattn256.runtime import nvrtc
 
 
@@ -76,6 +78,15 @@ def test_spills_fail_only_on_request_and_only_in_default_variants(command, monke
     status, out, _ = command("compile --arch sm_90a --jobs 1 --fail-on-spills")
     assert status == 1 and out.count("FAIL") == len(defaults)
     assert out.endswith("".join(f"  {variant}: spills 16 bytes\n" for variant in defaults))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_plain_linear_variants_are_held_to_no_spills(target):
+    linear = [variant for variant in variants(target) if variant.precision == LINEAR]
+    held = [variant for variant in linear if variant.default]
+    assert {(v.backend, v.head_dim) for v in held} == {(v.backend, v.head_dim) for v in linear}
+    assert {v.head_dim for v in held} == {64, 128, 256}
+    assert all(str(variant).endswith(" bfloat16") for variant in held) and held != linear
 
 
 @pytest.mark.parametrize(

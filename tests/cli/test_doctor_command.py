@@ -21,6 +21,8 @@ def test_a_sound_installation_has_no_problems(command):
     assert status == 0 and out.endswith("No problems found.\n")
     for line in ("torch: 2.", "NVRTC: CUDA 1", "hopper: not for this device", "x torch's speed"):
         assert line in out
+    assert "reference int8/int8/fp32: " in out and "reference int8/int8/fp32/linear: " in out
+    assert "fp16/" not in out
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def variant_in_force(name: str, problem: Problem, precision: Precision) -> Varia
     variant = variant_for(problem, backend, precision, gpu, BY_TARGET.get(card))
     if card or not calibration.applies_to(backend, problem, precision):
         return variant
-    found = calibration.stored(problem.device).get(variant.head_dim)
+    found = calibration.stored(problem.device).get((variant.head_dim, precision.softmax))
     return replace(variant, config=found or variant.config)
 
 

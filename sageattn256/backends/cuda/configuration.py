@@ -135,9 +135,9 @@ _CANDIDATES = {
 }
 
 
-def candidates(card: Architecture, head_dim: int) -> list[Configuration]:
-    """Configurations of the default mma.sync kernel, the card's own first. Some may not fit it."""
-    own = choose(card, KernelSpec("mma", head_dim, Precision()))
+def candidates(card: Architecture, head_dim: int, softmax: str = "exact") -> list[Configuration]:
+    """Configurations of the INT8 mma.sync kernel, the card's own first. Some may not fit it."""
+    own = choose(card, KernelSpec("mma", head_dim, Precision(softmax=softmax)))
     others = (
         replace(other, magic_rounding=own.magic_rounding, turing=own.turing)
         for other in _CANDIDATES[head_dim]

@@ -11,7 +11,7 @@ import torch
 from ...core import architectures, recipe
 from ...core.architectures import ARCHITECTURES, Architecture
 from ...core.problem import Problem
-from ...core.recipe import Precision
+from ...core.recipe import LINEAR, Precision
 from ...core.sparsity import POOL
 from ...runtime import nvrtc
 from ..features import features_of
@@ -19,6 +19,7 @@ from .configuration import Configuration, KernelSpec, choose
 from .structs import Params
 
 MERGE_ROWS = 8  # queries that a block of merge_splits takes
+_BFLOAT16 = (torch.bfloat16,) * 3
 
 _RECIPE_CONSTANTS = (
     "SAMPLES",
@@ -51,7 +52,7 @@ class Variant:
     head_dim: int  # padded
     precision: Precision
     config: Configuration
-    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,) * 3  # of Q, K and V
+    dtypes: tuple[torch.dtype, ...] = _BFLOAT16  # of Q, K and V
     mask_dtype: torch.dtype | None = None
     mask_contiguous: bool = True
     mask_of_keys: bool = False  # bool, and the same for all queries of a KV head
@@ -71,7 +72,11 @@ class Variant:
 
     @property
     def default(self) -> bool:
-        """Whether this is what a model's call gets with no option set."""
+        """Whether this is what a model's call gets with no option set, or the plain linear call."""
+        if self.precision == LINEAR:
+            return (
+                self.aligned and self.dtypes == _BFLOAT16 and not (self.mask_dtype or self.sparsity)
+            )
         usual = self.aligned and self.mask_contiguous and torch.float32 not in self.dtypes
         return usual and self.precision == Precision()
 
@@ -253,6 +258,12 @@ _OTHER_INPUTS: tuple[dict[str, Any], ...] = (
         "aligned": False,
     },
 )
+# Those that change what the linear softmax is given: keys left out, a bias, and pooled keys.
+_LINEAR_INPUTS: tuple[dict[str, Any], ...] = (
+    {"mask_dtype": torch.bool, "mask_of_keys": True},
+    {"mask_dtype": torch.bfloat16},
+    {"sparsity": "density"},
+)
 
 
 def variants(target: str) -> list[Variant]:
@@ -264,6 +275,7 @@ def variants(target: str) -> list[Variant]:
     kinds: list[tuple[Precision, dict[str, Any]]] = [
         *((precision, {}) for precision in architectures.precisions(capability)),
         *((Precision(), inputs) for inputs in _OTHER_INPUTS),
+        *((LINEAR, inputs) for inputs in _LINEAR_INPUTS),
     ]
     found = []
     for backend, head_dim, (precision, inputs), causal in product(

@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--all-precisions",
         action="store_true",
-        help="test every precision, not only the default; this compiles for some minutes",
+        help="test every precision, not only the default and the linear softmax; this compiles"
+        " for some minutes",
     )
 
 

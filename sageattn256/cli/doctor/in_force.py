@@ -27,6 +27,7 @@ def findings(device: torch.device) -> Iterator[Finding]:
         return
     if features_of(backend).uses_nvrtc:
         yield Finding("configurations", _configurations(backend, precision, device))
+        yield Finding("linear softmax", _configurations(backend, recipe.LINEAR, device))
         yield _calibration(backend, device)
     try:
         yield Finding("routing", router.status())
@@ -47,8 +48,7 @@ def _configurations(backend: str, precision: recipe.Precision, device: torch.dev
 
 def _calibration(backend: str, device: torch.device) -> Finding:
     if stored := calibration.stored(device):
-        widths = ", ".join(map(str, stored))
-        return Finding("calibration", f"stored for the mma backend at head_dim {widths}")
+        return Finding("calibration", f"stored for the mma backend at {calibration.spell(stored)}")
     hint = f"To look for faster ones, run: {hints.command('calibrate')}"
     text = "none, so the configurations are the built-in ones"
     return Finding("calibration", text, hint if features_of(backend).calibrated else "")

@@ -14,7 +14,7 @@ from ...bench.shapes import Shape
 from ...bench.timing import error_text, interleaved
 from ...capture import Capture
 from ...core.accuracy import exact_attention, relative_error
-from ...core.recipe import BACKENDS, Precision
+from ...core.recipe import BACKENDS, LINEAR, Precision
 from ...errors import SetupError, UnsupportedError
 from .installation import Finding
 
@@ -32,8 +32,9 @@ def findings(device: torch.device, all_precisions: bool) -> Iterator[Finding]:
         except SetupError as error:
             yield Finding(backend, "not usable", str(error), not features_of(backend).optional)
             continue
-        for precision in backends.precisions(backend, device) if all_precisions else [default]:
-            yield _test(backend, precision, device)
+        for precision in backends.precisions(backend, device):
+            if all_precisions or precision in (default, LINEAR):
+                yield _test(backend, precision, device)
 
 
 def _cases(device: torch.device) -> Iterator[Capture]:

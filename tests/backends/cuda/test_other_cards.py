@@ -18,10 +18,11 @@ from sageattn256.ops import checks
 from sageattn256.ops.arguments import Arguments
 
 LIMITS = {"int8": ORDINARY, "fp8": 0.043, "fp16": ORDINARY}  # by the format of PV
+LINEAR_LIMIT = 0.029
 
 
 def cases():
-    """One precision for each configuration, with 8-bit and with 16-bit V."""
+    """One precision for each configuration and softmax, with 8-bit and with 16-bit V."""
     found = {}
     for capability, card in ARCHITECTURES.items():
         precisions = architectures.precisions(capability)
@@ -29,7 +30,8 @@ def cases():
             configuration = choose(card, KernelSpec("mma", head_dim, precision, causal))
             name = f"{card.target}-d{head_dim}-{precision}{'-causal' * causal}"
             case = pytest.param(card, head_dim, precision, causal, id=name)
-            found.setdefault((head_dim, causal, configuration, precision.pv == "fp16"), case)
+            kind = precision.pv == "fp16", precision.softmax
+            found.setdefault((head_dim, causal, configuration, kind), case)
     return list(found.values())
 
 
@@ -39,7 +41,8 @@ def test_each_cards_configuration_matches_float64(card, head_dim, precision, cau
     backend = Backend(f"mma:{card.target}")
     backend.require(backend.device, **precision.options())
     q, k, v = qkv(300, 333, head_dim)
-    backend.check(q, k, v, LIMITS[precision.pv], is_causal=causal, **precision.options())
+    limit = LINEAR_LIMIT if precision.softmax == "linear" else LIMITS[precision.pv]
+    backend.check(q, k, v, limit, is_causal=causal, **precision.options())
     if precision == Precision() and not causal:
         backend.check(q, k, v, attn_mask=coin(300, 333))
 
