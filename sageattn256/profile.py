@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .core.recipe import PRECISIONS, Precision
+from .core.recipe import LINEAR, PRECISIONS, Precision
 from .utils.files import replacing
 from .utils.torch_private import uncompiled, uncompiled_path
 
 FORMAT = "sageattn256-profile"
-VERSION = 2  # version 1 is the same without densities
+VERSION = 3  # version 2 is the same without the linear softmax, and 1 also without densities
 EXACT = "exact"
 MAX_MIB = 4  # a thousand layers take a quarter of one
 
@@ -96,7 +96,8 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         document = {
             "format": FORMAT,
-            "version": VERSION,
+            # A release that lacks the linear softmax still reads a profile that does not name it.
+            "version": VERSION if LINEAR in self.layers.values() else 2,
             "note": self.note,
             "layers": {
                 name: spell(precision, self.densities.get(name))

@@ -8,7 +8,7 @@ import pytest
 import torch
 from tiny_models import tiny
 
-from sageattn256.core.recipe import PRECISIONS, Precision
+from sageattn256.core.recipe import LINEAR, PRECISIONS, Precision
 from sageattn256.profile import Denoiser, LayerCall, Profile, ProfileError, as_profile
 
 A, B = "model.joint_transformer_blocks.0.attn", "model.single_transformer_blocks.0.attn"
@@ -71,6 +71,23 @@ def test_every_precision_survives_in_order(path):
     assert list(Profile.load(path).layers.items()) == list(layers.items())
 
 
+def test_a_profile_that_names_the_linear_softmax_is_version_3(path):
+    linear = dataclasses.replace(PROFILE, layers={A: LINEAR, B: None}, densities={A: 0.25})
+    linear.save(path)
+    document = json.loads(path.read_text())
+    assert document["version"] == 3
+    assert document["layers"][A] == "int8/int8/fp32/linear, density 0.25"
+    assert Profile.load(path) == linear
+
+
+def test_the_linear_softmax_may_be_written_into_an_older_profile_but_needs_int8(path):
+    path.write_text(TEXT.replace("int8/fp16/fp32", "int8/int8/fp32/linear"), "utf-8")
+    assert Profile.load(path).layers[A] == LINEAR
+    path.write_text(TEXT.replace("int8/fp16/fp32", "int8/fp16/fp32/linear"), "utf-8")
+    with pytest.raises(ProfileError, match=r"int8/fp16/fp32/linear.*choose from"):
+        Profile.load(path)
+
+
 def test_a_density_is_saved_beside_its_precision(path):
     sparse = dataclasses.replace(PROFILE, densities={A: 0.25})
     sparse.save(path)
@@ -100,7 +117,7 @@ def test_a_failed_save_keeps_the_old_file(path):
         ('"heads": 1', '"heads": ' + "1" * 5000, "digits"),
         ('"exact"}', '"exact",}', "not valid JSON.* line 5"),
         ("sageattn256-profile", "workflow", "not a profile"),
-        ('"version": 1', '"version": 3', "version is 3.*reads up to version 2"),
+        ('"version": 1', '"version": 4', "version is 4.*reads up to version 3"),
         ("/fp32", "/fp32, density 0,2", f"{A}.*density '0,2'.*such as 0.2"),
         ("/fp32", "/fp32, density 20", f"{A}.*density 20.0.*at most 1"),
         ("/fp32", "/fp32, density nan", f"{A}.*density nan"),

@@ -103,6 +103,14 @@ class SageAttn256:
                         "tooltip": "Steps at the start that use no density. -1 is the first fifth.",
                     },
                 ),
+                "softmax": (
+                    [AUTO, "exact", "linear"],
+                    {
+                        "tooltip": "linear is faster and a little less accurate. It needs int8"
+                        " values; other layers keep the exact one. auto is exact, or what the"
+                        " profile says."
+                    },
+                ),
             },
             "hidden": {"node_id": "UNIQUE_ID"},
         }
@@ -127,6 +135,7 @@ class SageAttn256:
         exact_blocks: str = "",
         density: float = 1.0,
         dense_first_steps: int = FIRST_FIFTH,
+        softmax: str = AUTO,
     ) -> tuple[Any]:
         path = None if profile == NONE else folder_paths.get_full_path_or_raise(FOLDER, profile)
         patched = patch_comfyui(
@@ -142,5 +151,6 @@ class SageAttn256:
             on_report=Panel(node_id).show,
             pv_dtype=None if pv_dtype == AUTO else pv_dtype,
             pv_accum_dtype=None if pv_accum_dtype == AUTO else pv_accum_dtype,
+            softmax=None if softmax == AUTO else softmax,
         )
         return (patched,)

@@ -39,6 +39,7 @@ class Route(NamedTuple):
     speedup: float = 0.0  # as measured, if it was
     saved_ms: float = 0.0
     sparse: bool = False  # at the request's density
+    lacks_linear: bool = False  # as in the target
     detail: str = ""  # of a quantized call, for the report
     layout: str | None = None  # of the output's memory, "HND" or "NHD"; None follows Q's
 
@@ -48,12 +49,12 @@ def decide(work: Workload, request: Request, target: Target, timing: Timing | No
     route = _choose(work, request, target, timing)
     if route.reason is not None:
         return route
-    detail = f"{target.backend} {target.precision}"
+    detail = f"{target.backend} {target.precision}" + ", exact softmax" * target.lacks_linear
     if route.sparse:
         detail += f", density {request.density}"
     elif request.density is not None:
         detail += f", dense: {why_dense(work, request, target) or 'sparse is no faster'}"
-    return replaced(route, detail=detail)
+    return replaced(route, detail=detail, lacks_linear=target.lacks_linear)
 
 
 def _choose(work: Workload, request: Request, target: Target, timing: Timing | None) -> Route:

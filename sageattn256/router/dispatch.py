@@ -15,7 +15,7 @@ from ..utils.tracing import replaced
 from . import measure, run, sdpa, stats, store
 from .decision import Route
 from .measure import Baseline
-from .request import Caller, Request
+from .request import Caller, Request, with_softmax
 from .routes import find_route
 from .stats import KEPT, LEFT, QUANTIZED, REFUSED, Outcome, Stats
 
@@ -145,4 +145,6 @@ def _run(
 ) -> Any:
     if request.density is not None and not route.sparse:
         request = replaced(request, density=None)
+    if route.lacks_linear:
+        request = with_softmax(request, None)
     return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout)

@@ -12,17 +12,19 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 from torch.overrides import get_overridable_functions, has_torch_function
 
+from ..core.recipe import SOFTMAXES, check_options
 from ..utils.torch_private import (
     function_modes,
     script_as_torch_attention,
     starts_no_graph_below,
     torch_attention,
 )
+from ..utils.tracing import replaced
 from . import scope, sdpa
 from .decision import Route
 from .dispatch import attend, conclude, outcome_of
 from .measure import TORCH, Baseline
-from .request import Caller
+from .request import Caller, Options, Request, with_softmax
 
 Attention = Callable[..., Tensor]
 
@@ -43,17 +45,25 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    softmax: str | None = None,
 ) -> Tensor:
     """torch's function of this name: quantized where that is supported and faster, else its own.
 
+    `softmax` is as in `patch_diffusers`, and in a patched layer it overrides the patch's.
     Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
     """
     named = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
     named |= {"scale": scale, "enable_gqa": enable_gqa}
-    return _take(_ANYONE, torch_attention, torch_attention, TORCH, (query, key, value), named)
+    caller = _ANYONE
+    if softmax is not None:
+        check_options(softmax=softmax)
+        caller = _WITH_SOFTMAX[softmax]
+    return _take(caller, torch_attention, torch_attention, TORCH, (query, key, value), named)
 
 
 _ANYONE = Caller()
+_WITH_SOFTMAX = {name: Caller(Request(Options(softmax=name))) for name in SOFTMAXES}
 
 
 def install() -> Callable[[], None]:
@@ -111,7 +121,10 @@ def _take(
 ) -> Tensor:
     """Route a call as the running layer's, else as `otherwise`'s, else give it to `displaced`."""
     caller, handler = scope.claim_call()
-    caller = otherwise if caller is None else caller
+    if caller is None:
+        caller = otherwise
+    elif otherwise is not None and (softmax := otherwise.request.options.softmax):
+        caller = replaced(caller, request=with_softmax(caller.request, softmax))
     fallback = displaced if caller is None else exact
     values = (*args, *kwargs.values())
     if (is_dynamo_compiling() or has_torch_function(values)) and (route := _overriding(values)):

@@ -6,7 +6,7 @@ from typing import Any
 from ..core.recipe import check_options
 from ..ops.sparse import check_density
 from ..profile import Profile
-from .request import NO_TOKENS, Options, Request, Span
+from .request import NO_TOKENS, Options, Request, Span, options_for
 from .steps import DENSE, ORDINARY, Steps
 
 CHOSEN_BLOCK = "in exact_blocks"
@@ -31,7 +31,7 @@ class Policy:
             if name not in Options._fields:
                 known = ", ".join(Options._fields)
                 raise TypeError(f"unknown option {name!r}; the options are {known}")
-            if profile is not None and name != "backend" and choice is not None:
+            if profile is not None and name not in ("backend", "softmax") and choice is not None:
                 raise _beside_a_profile("precision", f"{name}={choice!r}")
         check_options(**options)
         densities = {} if profile is None else profile.densities
@@ -59,7 +59,8 @@ class Policy:
             precision, why_exact = self.profile.choice(name)
             if precision is None:
                 return Request(keep_exact=why_exact)
-            options = Options(request.options.backend, precision.qk, precision.pv, precision.accum)
+            options = options_for(precision, request.options.backend)
+            options = options._replace(softmax=request.options.softmax or precision.softmax)
             density = _below_1(self.profile.densities.get(name, request.density))
             request = request._replace(options=options, tuned=True, density=density)
         if request.density is None:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..core.recipe import Precision
+from ..utils.tracing import replaced
 from .stats import Stats
 
 Span = tuple[int | None, int | None]  # a slice's ends; a slice itself cannot be hashed
@@ -15,6 +17,11 @@ class Options(NamedTuple):
     qk_dtype: str | None = None
     pv_dtype: str | None = None
     pv_accum_dtype: str | None = None
+    softmax: str | None = None  # "linear" is a wish: a call that cannot have it gets the exact one
+
+
+def options_for(precision: Precision, backend: str | None) -> Options:
+    return Options(backend, **precision.options())
 
 
 class Request(NamedTuple):
@@ -27,6 +34,10 @@ class Request(NamedTuple):
     return_lse: bool = False
     density: float | None = None  # below 1
     dense_tokens: Span = NO_TOKENS
+
+
+def with_softmax(request: Request, softmax: str | None) -> Request:
+    return replaced(request, options=replaced(request.options, softmax=softmax))
 
 
 class Caller(NamedTuple):

@@ -14,7 +14,7 @@ from ..utils.tracing import replaced
 from . import measure, run, samples, sdpa
 from .decision import Route, Timing, decide
 from .measure import TORCH, Baseline
-from .request import NO_TOKENS, Options, Request
+from .request import NO_TOKENS, Options, Request, with_softmax
 from .workload import Target, Workload, find_target, workload_of
 
 MATH_ONLY = "only torch's math kernel is enabled"
@@ -45,6 +45,8 @@ def find_route(
     if route.reason is not None and not route.guessed:
         return route
 
+    if target.lacks_linear:
+        request = with_softmax(request, None)
     heads = 1 if work.heads == work.kv_heads else 2
     small = tuple(replaced(work, heads=heads, head_dim=operator.index(work.head_dim), **_SMALL))
     if traced:  # the dense tokens may be symbolic, and a trace cannot raise our errors

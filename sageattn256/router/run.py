@@ -54,6 +54,7 @@ def quantized(
         qk_dtype=options.qk_dtype,
         pv_dtype=options.pv_dtype,
         pv_accum_dtype=options.pv_accum_dtype,
+        softmax=options.softmax,
     )
     if request.return_lse:
         return result[0].reshape(shape), result[1].reshape(shape[:-1])

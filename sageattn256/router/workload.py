@@ -69,6 +69,7 @@ class Target(NamedTuple):
     refusal: str | None = None  # why nothing would run it
     capability: Capability | None = None  # None unless the backend has kernels for a GPU
     weak_baseline: bool = False  # a GeForce card, or a torch with neither FlashAttention nor cuDNN
+    lacks_linear: bool = False  # the exact softmax stands in for the linear one that was asked for
 
 
 @trace_time
@@ -79,6 +80,9 @@ def find_target(device: torch.device, options: tuple, train: bool) -> tuple:
         if train:
             backends.check_backward(backend, precision)
     except UnsupportedError as error:
+        if (asked := Options(*options)).softmax == "linear":
+            exact = Target(*find_target(device, asked._replace(softmax=None), train))
+            return tuple(exact._replace(lacks_linear=True))
         return tuple(Target(refusal=error.reason))
     except SetupError:  # it is raised again, and reported, by a call that is worth quantizing
         return tuple(_on_gpu(Target(), device))

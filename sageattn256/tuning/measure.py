@@ -17,7 +17,7 @@ from ..errors import KernelError, SelfCheckError, UnsupportedError
 from ..ops.attention import sageattn
 from ..profile import EXACT
 from ..router import TORCH, Caller, Request, attend, sdpa
-from ..router.request import Options
+from ..router.request import options_for
 from ..router.run import report_failure
 from ..router.steps import Step, Steps
 from ..utils.timing import interleaved
@@ -122,7 +122,7 @@ class Measurer:
 
     def _quantized(self, call: Sdpa, precision: Precision) -> Tensor:
         """By the patch's own path, so that what is measured is what will run."""
-        options = Options(self._backend, precision.qk, precision.pv, precision.accum)
+        options = options_for(precision, self._backend)
         return attend(Caller(Request(options, always=True, strict=True)), TORCH, *call)
 
     def _sparse(self, call: Sdpa, choice: Sparse, text: slice | None) -> Tensor:

@@ -119,3 +119,17 @@ def test_the_tuning_node_keeps_every_saved_setting(nodes, tmp_path):
     patched(nodes["SageAttn256Tune"], **saved).sample(*[attention] * 3)
     profile = Profile.load(tmp_path / "portraits.json")
     assert "at most 5%" in profile.note and all(profile.layers.values())
+
+
+@pytest.mark.parametrize(
+    ("settings", "ran"),
+    [
+        ({"softmax": "auto"}, "int8/int8/fp32'"),
+        ({"softmax": "linear"}, "int8/int8/fp32/linear"),
+        ({"softmax": "linear", "pv_dtype": "fp16"}, "int8/fp16/fp32, exact softmax"),
+    ],
+)
+def test_a_saved_workflow_can_be_given_a_softmax(nodes, comfyui, settings, ran):
+    saved = widgets(nodes, "workflow.json", "SageAttn256") | {"always": True}
+    patched(nodes["SageAttn256"], **saved | settings).forward(attention)
+    assert f"1 quantized: reference {ran}" in str(comfyui.mock_calls[-1])

@@ -55,7 +55,8 @@ def patch_comfyui(
         denoiser: which of the profile's models this is, if it has several.
         on_sampled: is given the counts of each sampling when it ends. They are logged as well.
         on_report: is given a few lines of plain text about each sampling, warnings included.
-        sageattn_options: `backend`, `qk_dtype`, `pv_dtype` and `pv_accum_dtype` of `sageattn`.
+        sageattn_options: `backend`, `qk_dtype`, `pv_dtype`, `pv_accum_dtype` and `softmax` of
+            `sageattn`. A call that cannot have the linear softmax gets the exact one.
     """
     network = model.get_model_object(DENOISER)
     if profile is None and denoiser is not None:

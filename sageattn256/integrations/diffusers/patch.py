@@ -156,7 +156,8 @@ def patch_diffusers(
         dense_first_steps: steps of each generation without it; the first fifth by default.
         dense_tokens: tokens that are computed in full under a density; the text by default.
         train: also quantize calls that need gradients, where forward plus backward is faster.
-        sageattn_options: `backend`, `qk_dtype`, `pv_dtype` and `pv_accum_dtype` of `sageattn`.
+        sageattn_options: `backend`, `qk_dtype`, `pv_dtype`, `pv_accum_dtype` and `softmax` of
+            `sageattn`. A call that cannot have the linear softmax gets the exact one.
     """
     models = denoisers(pipe)
     if profile is not None:

@@ -10,10 +10,11 @@ from tiny_models import CALLS, step, tiny
 
 from sageattn256 import backends, capture, patch_diffusers, sageattn, tune
 from sageattn256.core.accuracy import exact_attention, relative_error
-from sageattn256.core.recipe import PRECISIONS, Precision
+from sageattn256.core.recipe import LINEAR, PRECISIONS, Precision
 from sageattn256.errors import SelfCheckError
 from sageattn256.profile import LayerCall, Profile
 from sageattn256.tuning import measure
+from sageattn256.tuning.layer import BUDGET_SHARE
 
 INT8 = Precision()
 
@@ -73,6 +74,21 @@ def test_each_layer_gets_its_own_choice_and_the_patch_follows_it(tmp_path):
             b, a = model(*calls)
         assert torch.equal(b, F.scaled_dot_product_attention(*calls[0][1]))
         assert torch.equal(a, sageattn(*calls[1][1]))
+
+
+def test_the_linear_softmax_is_chosen_where_it_is_fastest_and_within_the_budget(monkeypatch):
+    times = {str(LINEAR): 0.85, str(INT8): 1.0}
+    monkeypatch.setattr(measure, "interleaved", lambda calls, _: dict.fromkeys(calls, 2.0) | times)
+    monkeypatch.setattr("sageattn256.tuning.layer.MeasuredLayer.times_count", True)
+    model, qkv = Attention(), normal(64, 400)
+    profile = quick(model, lambda: model(*qkv), 0.06)
+    assert profile.layers == {"model": LINEAR}
+    with patch_diffusers(model, profile=profile, always=True):
+        assert torch.equal(model(*qkv), sageattn(*qkv, softmax="linear"))
+    errors = profile.errors["model"]
+    assert errors[str(INT8)] < errors[str(LINEAR)]
+    between = (errors[str(INT8)] + errors[str(LINEAR)]) / 2
+    assert quick(model, lambda: model(*qkv), between / BUDGET_SHARE).layers == {"model": INT8}
 
 
 def test_without_always_a_cpu_keeps_everything_exact_and_says_what_to_do():
