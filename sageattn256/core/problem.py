@@ -75,7 +75,7 @@ class Problem:
     packed: bool
     causal: bool
     scale: float
-    aligned_pointers: bool  # q, k and v start at multiples of VECTOR_BYTES
+    aligned_pointers: bool  # q, k, v and out start at multiples of VECTOR_BYTES
     block_mask: Operand | None = None  # expanded to (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int] = (0, 0)  # its queries and keys, in multiples of 64
     density: float | None = None  # below 1
@@ -95,8 +95,9 @@ class Problem:
 
     @property
     def aligned(self) -> bool:
-        """Whether Q, K and V can be loaded in vectors. Kernels and self-check both go by this."""
-        return self.aligned_pointers and all(x.has_aligned_rows for x in (self.q, self.k, self.v))
+        """Whether Q, K, V and the output can be moved in vectors. Kernels and self-check agree."""
+        operands = self.q, self.k, self.v, self.out
+        return self.aligned_pointers and all(x.has_aligned_rows for x in operands)
 
     @property
     def mask_kind(self) -> MaskKind | None:
@@ -110,7 +111,10 @@ class Problem:
 
 
 class Tensors(NamedTuple):
-    """A call's tensors in the caller's own layout. The backend fills `out` and `lse`."""
+    """A call's tensors in the caller's own layout. The backend fills `out` and `lse`.
+
+    `out` has contiguous channels. It may be `q` itself, and shares no other input's elements.
+    """
 
     q: Tensor
     k: Tensor

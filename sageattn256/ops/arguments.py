@@ -66,7 +66,8 @@ class Signature(NamedTuple):
 
     tensors: tuple[Metadata | None, ...]
     options: tuple[Any, ...]
-    aligned_pointers: bool  # of Q, K and V
+    aligned_pointers: bool  # of Q, K, V and the output
+    out_strides: tuple[int, ...] | None  # None where the call allocates its output
 
     def on_meta(self) -> Arguments:
         """The call again, with tensors that have no storage."""
@@ -81,9 +82,12 @@ class Signature(NamedTuple):
         return {name: x[3] for name, x in zip(_TENSORS, self.tensors, strict=True) if x}
 
 
-def signature_of(call: Arguments) -> Signature:
+def signature_of(call: Arguments, out: Tensor | None = None) -> Signature:
     tensors = [
         x if x is None else (x.shape, x.stride(), x.dtype, x.device) for x in _tensors_of(call)
     ]
     addresses = call.q.data_ptr() | call.k.data_ptr() | call.v.data_ptr()
-    return Signature(tuple(tensors), _options_of(call), addresses % VECTOR_BYTES == 0)
+    out_strides = None
+    if out is not None:
+        addresses, out_strides = addresses | out.data_ptr(), out.stride()
+    return Signature(tuple(tensors), _options_of(call), addresses % VECTOR_BYTES == 0, out_strides)

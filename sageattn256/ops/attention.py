@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..utils.torch_private import is_in_forward_mode
 from ..utils.tracing import is_recorded
-from . import backward, forward
+from . import backward, forward, in_place
 from .arguments import PACKED, Arguments
 from .keywords import check_causal_lengths, check_causal_sequences, resolve
 from .sparse import BLOCK_SIZE, check_sparse
@@ -34,6 +34,7 @@ def sageattn(
     qk_dtype: str | None = ...,
     softmax: str | None = ...,
     backend: str | None = ...,
+    out: Tensor | None = ...,
     **keywords: Any,
 ) -> Tensor: ...
 @overload
@@ -56,6 +57,7 @@ def sageattn(
     qk_dtype: str | None = ...,
     softmax: str | None = ...,
     backend: str | None = ...,
+    out: Tensor | None = ...,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
@@ -78,6 +80,7 @@ def sageattn(
     qk_dtype: str | None = ...,
     softmax: str | None = ...,
     backend: str | None = ...,
+    out: Tensor | None = ...,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def sageattn(
@@ -99,6 +102,7 @@ def sageattn(
     qk_dtype: str | None = None,
     softmax: str | None = None,
     backend: str | None = None,
+    out: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Quantized attention, for any head_dim up to 256. It is differentiable in q, k and v.
@@ -122,6 +126,8 @@ def sageattn(
         softmax: "exact" (default), or "linear", which is faster and errs more. It needs the
             default formats and a backend other than "triton", and gives no gradients.
         backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
+        out: where the result goes, with q's shape and dtype. It may be q itself, and must share
+            no other element with an input. The call then gives no gradients.
         keywords: torch's and FlashAttention's. `scale` and `softmax_scale` are honoured, and
             `causal` where there are as many queries as keys. The others, such as `dropout_p`,
             raise unless their value asks for nothing.
@@ -156,8 +162,8 @@ def sageattn(
         softmax=softmax,
         **sparse,
     )
-    out, lse = _dispatch(call)
-    return (out, lse) if return_lse else out
+    result, lse = _dispatch(call, out)
+    return (result, lse) if return_lse else result
 
 
 def sageattn_varlen(
@@ -178,6 +184,7 @@ def sageattn_varlen(
     qk_dtype: str | None = None,
     softmax: str | None = None,
     backend: str | None = None,
+    out: Tensor | None = None,
     **keywords: Any,
 ) -> Tensor:
     """`sageattn` over sequences packed into (tokens, heads, head_dim) tensors.
@@ -216,7 +223,7 @@ def sageattn_varlen(
         pv_accum_dtype=pv_accum_dtype,
         softmax=softmax,
     )
-    return _dispatch(call)[0]
+    return _dispatch(call, out)[0]
 
 
 def _as_scale(value: Any) -> float:
@@ -237,20 +244,26 @@ def _as_length(name: str, value: Any) -> Any:
     return int(length)
 
 
-def _dispatch(call: Arguments) -> tuple[Tensor, Any]:
+def _dispatch(call: Arguments, out: Tensor | None) -> tuple[Tensor, Any]:
     """Call the operator under autograd or a tracer. Else call its body, which costs less."""
     q, mask = call.q, call.mask
     plain, differentiable, forward_mode = True, False, is_in_forward_mode()
-    inputs = (("q", q), ("k", call.k), ("v", call.v))
-    for name, x in inputs if mask is None else (*inputs, ("attn_mask", mask)):
+    tensors = [("q", q), ("k", call.k), ("v", call.v)]
+    if mask is not None:
+        tensors.append(("attn_mask", mask))
+    if out is not None:
+        tensors.append(("out", out))
+    for name, x in tensors:
         if type(x) is not Tensor:
             if not isinstance(x, Tensor):
                 raise TypeError(f"{name} must be a tensor, got {x!r}")
             plain = False
         if x.requires_grad or forward_mode:
+            if out is not None:
+                backward.refuse_gradient_with_out(name, x)
             differentiable |= backward.needs_gradient(name, x)
     if differentiable:
         return backward.attention_with_lse(call)
     if torch.compiler.is_compiling() or not plain or q.is_meta or is_recorded():
-        return forward.attention(*call)
-    return forward.run(call)
+        return forward.attention(*call) if out is None else (out, in_place.run_operators(call, out))
+    return forward.run(call) if out is None else (out, in_place.run(call, out))

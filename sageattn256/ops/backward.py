@@ -29,6 +29,16 @@ def needs_gradient(name: str, x: Tensor) -> bool:
     return True
 
 
+def refuse_gradient_with_out(name: str, x: Tensor) -> None:
+    """A call with `out` has no derivative, as with torch's own functions."""
+    if x.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"a call with out= gives no gradients, but {name} has requires_grad=True; omit out=, "
+            "or call it under torch.no_grad()",
+            "gradients required",
+        )
+
+
 def _refusal(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"{what}, which sageattn cannot give; call it under torch.no_grad(), or use "

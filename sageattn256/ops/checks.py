@@ -130,7 +130,8 @@ def problem_of(call: Arguments | Signature) -> Problem | None:
     q, k, v, mask, layout, sm_scale = call.q, call.k, call.v, call.mask, call.layout, call.sm_scale
     _check_devices(devices)
     check_ranks(q, k, v, layout)
-    out = torch.empty_strided(q.shape, output_strides(q, layout), dtype=q.dtype, device="meta")
+    out_strides = signature.out_strides or output_strides(q, layout)
+    out = torch.empty_strided(q.shape, out_strides, dtype=q.dtype, device="meta")
     q, k, v, out = (as_hnd(x, layout) for x in (q, k, v, out))
     check_tensors(q, k, v, mask)
     if sm_scale is not None and not abs(sm_scale) <= MAX_SCALE:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .. import backends
 from ..core.problem import Launch, Tensors
@@ -15,20 +16,28 @@ from . import checks
 from .arguments import PACKED, SCHEMA, Arguments, Signature, signature_of
 
 
-def run(call: Arguments) -> tuple[Tensor, Tensor | None]:
-    """Attend over real tensors. A call like an earlier one skips every check."""
+def run(call: Arguments, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """Attend over real tensors. A call like an earlier one skips every check.
+
+    An `out` must be as `Tensors` describes it, which in_place.py sees to.
+    """
     q, packed = call.q, call.layout == PACKED
     if packed:
         call = _with_checked_starts(call)
-    launch, allocate_output = _prepared(signature_of(call))
-    out = allocate_output()
+    launch, allocate_output = _prepared(signature_of(call, out))
+    keeps_queries = out is not None and launch is not None and out.data_ptr() == q.data_ptr()
+    if out is None:
+        out = allocate_output()
     lse = _empty_lse(q, call.layout) if call.return_lse else None
     if launch is None or packed:  # rows that see no key, or lie in no sequence
-        out.zero_()
+        if not keeps_queries:
+            out.zero_()
         if lse is not None:
             lse.fill_(-math.inf)
     if launch is not None:
         launch(tensors_of(call, out, lse))
+    if packed and keeps_queries:
+        out.masked_fill_(_sees_no_key(call)[:, None, None], 0)
     if packed and _is_capturing(q):  # a replay cannot raise, so it gives NaN in place of the error
         bad_q, bad_k = (checks.starts_are_bad(*side) for side in _sequences(call).values())
         out.masked_fill_(bad_q | bad_k, math.nan)
@@ -86,6 +95,14 @@ def _sequences(call: Arguments) -> dict[str, tuple[Tensor, int, int]]:
     }
 
 
+def _sees_no_key(call: Arguments) -> Tensor:
+    """For each packed query, whether it lies in no sequence, or in one without keys."""
+    assert call.query_starts is not None and call.key_starts is not None
+    tokens = torch.arange(len(call.q), dtype=torch.int32, device=call.q.device)
+    starts_before = torch.searchsorted(call.query_starts, tokens, right=True)
+    return pad(call.key_starts.diff(), (1, 1))[starts_before] == 0
+
+
 def _is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
@@ -99,7 +116,7 @@ def _implementation(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, out.new_empty(0, dtype=torch.float32) if lse is None else lse
 
 
-def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
+def fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     call = Arguments(*arguments)
     q, layout = call.q, call.layout
     checks.check_ranks(q, call.k, call.v, layout)
@@ -111,5 +128,5 @@ _NAME = "sageattn256::attention"  # backward.py registers its derivative
 TAGS = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
 torch.library.define(_NAME, f"({SCHEMA}) -> (Tensor, Tensor)", tags=TAGS)
 torch.library.impl(_NAME, "default", _implementation)
-torch.library.register_fake(_NAME, _fake)
+torch.library.register_fake(_NAME, fake)
 attention = torch.ops.sageattn256.attention.default

@@ -84,6 +84,11 @@ def current_trace() -> Any:
     return torch._guards.TracingContext.get()
 
 
+def example_value(size: Any) -> int | None:
+    """A size in the call that is being traced, without a guard on it. None if data decide it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The model inside torch.compile's wrapper, or the module itself."""
     return getattr(module, _COMPILED_CHILD, module)

@@ -21,7 +21,7 @@ _INTERPRETED_AS = (9, 0)
 
 
 def prepare(problem: Problem, precision: Precision) -> Launch:
-    if not all(map(has_vectors, (problem.q, problem.k, problem.v))):
+    if not all(map(has_vectors, (problem.q, problem.k, problem.v, problem.out))):
         problem = replace(problem, aligned_pointers=False)
     plan = partial(_unchecked_plan, precision=precision)
     title = f"triton d{padded_head_dim(problem.head_dim)} {precision}"

@@ -13,7 +13,7 @@ from ...core import recipe
 from ...core.problem import Operand, Problem, Tensors
 from ...core.recipe import Precision
 from .attention import attend
-from .layout import NEVER_PACKED, Sizes, Strided, has_vectors, sizes_of, strided
+from .layout import NEVER_PACKED, Sizes, Strided, sizes_of, strided
 from .masks import rank_unmasked_keys, unmasked_keys
 from .quantize import quantize_kv, quantize_queries
 from .statistics import gather_statistics
@@ -137,7 +137,7 @@ class Plan:
         arguments = (space.q8, space.k8, space.qk_scales, mask, sizes, *inputs, coarse_scale)
         yield KernelCall(sum_uncentred, (self.work_tiles,), arguments, shape | {"num_stages": 1})
 
-        out = self._tokens(tensors.out, problem.out, has_vectors(problem.out))
+        out = self._tokens(tensors.out, problem.out, self.aligned)
         lse = space.table if tensors.lse is None else tensors.lse  # any pointer spares a variant
         mask_varies = self.mask_kind is not None and not self.mask_kind.of_keys
         flags = int(mask_varies), int(tensors.lse is not None)

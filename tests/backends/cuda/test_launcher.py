@@ -123,6 +123,34 @@ def test_a_later_call_keeps_no_pointer_of_an_earlier_one(gpu):
         assert pointers(p) == addresses(q=q, k=k, v=v, out=out) | {"workspace": p.workspace}
 
 
+def test_the_kernels_write_over_a_fused_q_with_its_strides(gpu):
+    q, k, v = normal(2, 150, 3, 4, 64).permute(2, 0, 3, 1, 4)
+    sageattn(q, k, v, backend=gpu.backend, out=q)
+    p = gpu.launched[-1].params
+    assert pointers(p) == addresses(q=q, k=k, v=v, out=q) | {"workspace": p.workspace}
+    assert tuple(p.out_strides) == q.stride()
+
+
+def test_an_out_that_takes_no_vectors_gets_the_unaligned_kernels(gpu, monkeypatch):
+    checked = []
+    monkeypatch.setattr(selfcheck, "require", lambda *arguments: checked.append(arguments))
+    q, k, v = qkv()
+    for out in (q, shifted(q), normal(1, 2, 150, 68)[..., :64]):
+        sageattn(q, k, v, backend=gpu.backend, out=out)
+        assert gpu.launched[-1].params.out == out.data_ptr()
+    found = [("unaligned" in subject.name, not problem.aligned) for subject, problem in checked]
+    assert found == [(False, False), (True, True), (True, True)]
+
+
+@pytest.mark.parametrize("options", [{}, {"softmax": "linear"}], ids=["exact", "linear"])
+def test_writing_over_q_takes_at_most_256_mib_for_a_long_video(gpu, options):
+    q, k, v = torch.empty(3, 1, 56, 37760, 128, dtype=torch.bfloat16)  # no page of it is touched
+    gpu.allocated.clear()
+    sageattn(q, k, v, backend=gpu.backend, out=q, **options)
+    assert 2**27 < sum(x.nbytes for x in gpu.allocated.values()) <= 256 * 2**20
+    assert all(x.params.out == x.params.q for x in gpu.launched)
+
+
 def test_packed_sequences_bring_their_starts(gpu):
     q, k, v = (x[0].transpose(0, 1) for x in qkv())
     starts = [torch.tensor([0, 100, end], dtype=torch.int32) for end in (150, 333)]

@@ -98,6 +98,14 @@ def test_tensors_and_masks_that_start_at_odd_addresses():
     assert torch.equal(attend(*moved, attn_mask=moved_mask), attend(q, k, v, attn_mask=mask))
 
 
+@pytest.mark.parametrize("factor", [1, 6], ids=["Gaussian", "coarse"])
+def test_out_may_be_a_fused_q_or_start_at_an_odd_address(factor):
+    q, k, v = (factor * torch.randn(1, 140, 3, 1, 24)).half().permute(2, 0, 3, 1, 4)
+    expected = attend(q, k, v)
+    assert torch.equal(attend(q, k, v, out=shifted(torch.zeros_like(expected))), expected)
+    assert torch.equal(attend(q, k, v, out=q), expected)
+
+
 def test_the_statistics_are_the_references():
     q, k, v = (x * torch.randn(40).exp() + 1 for x in normal(50, 300, 40, heads=3))
     k[:, :, ::9] *= 100
