@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 
 from ..capture import Capture
 from ..core.accuracy import exact_attention, relative_error
 from .contenders import Contender
+from .memory import peak_bytes
 from .settings import Row
 from .timing import RUN_MS, error_text, surviving
 
@@ -23,23 +23,23 @@ def compare(
     contenders: Mapping[str, Contender],
     *,
     ceiling: float | None = None,
-    unmasked: Mapping[str, Contender] | None = None,
+    elsewhere: Mapping[str, tuple[Contender, Capture]] | None = None,
     runs: tuple[int, float] = SHORT_RUNS,
     sample: tuple[int, int] = SAMPLE,
 ) -> Row:
     """One row of results. Ratios are speed-ups over the first contender.
 
-    `unmasked` are further contenders, which run on the case without its mask.
+    `elsewhere` are further contenders, each with a case of its own that has the same sizes.
     """
     entries = {name: (contender, case) for name, contender in contenders.items()}
-    for name, contender in (unmasked or {}).items():
-        entries[name] = (contender, replace(case, attn_mask=None))
+    entries |= elsewhere or {}
 
-    calls, errors, failures = {}, {}, {}
+    calls, errors, peaks, failures = {}, {}, {}, {}
     for name, (contender, inputs) in entries.items():
         try:
             call = contender(inputs)
             errors[name] = sampled_error(call(), inputs, sample)
+            peaks[name] = peak_bytes(call, case.q.device)  # of a second call, after any set-up
             calls[name] = call
         except Exception as error:  # it is shown in this contender's cell
             failures[name] = error_text(error)
@@ -57,6 +57,7 @@ def compare(
             "ceiling_share": ceiling and tops / ceiling,
             "ratio": baseline and baseline / times[name],
             "error": errors[name],
+            "peak_bytes": peaks[name],
         }
 
     return {

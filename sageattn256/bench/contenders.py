@@ -7,6 +7,7 @@ That call's result is [batch, heads, tokens, head_dim].
 import importlib
 import importlib.util
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ Contender = Callable[[Capture], BoundAttention]
 
 TORCH = "torch"
 OURS = "sageattn256"
+OURS_LINEAR, OURS_IN_PLACE = f"{OURS} linear", f"{OURS} out=q"
 FA3, FA3_FP8, SAGE, KITCHEN = "FA3 bf16", "FA3 FP8, kernel only", "SageAttention", "comfy-kitchen"
 FP8_MAX = 448.0
 
@@ -42,6 +44,25 @@ def ours(**options: Any) -> Contender:
         attn_mask=case.attn_mask,
         **options,
     )
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """A call that writes over its own copy of Q. `reset` puts the queries back."""
+
+    attend: BoundAttention
+    reset: Callable[[], object]
+
+    def __call__(self) -> torch.Tensor:
+        return self.attend()
+
+
+def ours_in_place(**options: Any) -> Contender:
+    def bind(case: Capture) -> InPlace:
+        q = case.q.clone()
+        return InPlace(ours(out=q, **options)(replace(case, q=q)), partial(q.copy_, case.q))
+
+    return bind
 
 
 def like_torch(function: Callable[..., Any], case: Capture) -> BoundAttention:

@@ -40,10 +40,10 @@ def key_padding(case: Capture) -> Capture:
 def measure(settings: Settings) -> Iterator[Row]:
     quantized = ours(backend=settings.backend)
     masked = {TORCH: torch_default, OURS: quantized}
-    unmasked = {UNMASKED: quantized, f"{TORCH} unmasked": torch_default}
     for shape, add_mask in ((IDEOGRAM, two_segments), (QWEN_IMAGE, key_padding)):
         for case in settings.cases([shape]):
-            yield compare(add_mask(case), masked, unmasked=unmasked)
+            unmasked = {UNMASKED: (quantized, case), f"{TORCH} unmasked": (torch_default, case)}
+            yield compare(add_mask(case), masked, elsewhere=unmasked)
 
 
 def report(rows: list[Row]) -> str:

@@ -1,14 +1,13 @@
 """What a call costs besides its kernels' time: host time, start-up, memory, and their growth."""
 
 from collections.abc import Iterator
-from itertools import accumulate
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 from .. import backends, scaled_dot_product_attention
 from ..utils.table import render
-from .contenders import TORCH, BoundAttention, like_torch, ours, torch_default
+from .contenders import TORCH, like_torch, ours, torch_default
+from .memory import extra_bytes
 from .settings import Row, Settings
 from .shapes import AURAFLOW, MODELS, Shape
 from .startup import TINY, first_calls
@@ -38,20 +37,6 @@ def measure(settings: Settings) -> Iterator[Row]:
 
     cold, cached = first_calls(device, backend)
     yield {"kind": "startup", "backend": backend, "cold_s": cold, "cached_s": cached}
-
-
-def extra_bytes(attend: BoundAttention, device: torch.device) -> int:
-    """The most memory that a call holds at once, beyond its output."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        out = attend()
-        # The output is still held, so this leaves out the allocator's rounding of it too.
-        return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        out = attend()
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return max(accumulate(size for _, size in changes)) - out.nbytes
 
 
 def report(rows: list[Row]) -> str:

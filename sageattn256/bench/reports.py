@@ -22,15 +22,15 @@ def by_case(rows: list[Row]) -> str:
         for row in rows
     ]
     headers = ["Shape", TORCH, f"{OURS} ms", *MEASURES[1:], *peers]
-    return render(headers, lines) + _footnote(rows)
+    return render(headers, lines) + _footnote(rows) + _peaks(rows)
 
 
 def by_contender(rows: list[Row]) -> str:
     """A table for each case, with a line for each contender."""
     tables = (
         render(
-            [row["case"], *MEASURES],
-            ([name, *_measures(result)] for name, result in row["results"].items()),
+            [row["case"], *MEASURES, "peak MiB"],
+            ([name, *_measures(result), _mib(result)] for name, result in row["results"].items()),
         )
         for row in rows
     )
@@ -40,7 +40,7 @@ def by_contender(rows: list[Row]) -> str:
 def brief(result: Row, ratio: bool = True) -> str:
     if "failure" in result:
         return failure(result)
-    ms, _, _, speedup, error = _measures(result)
+    ms, speedup, error = number(result["ms"], ".3f"), _speedup(result), _error(result)
     return f"{ms} ms, {speedup}, {error}" if ratio else f"{ms} ms, {error}"
 
 
@@ -60,9 +60,30 @@ def _measures(result: Row) -> list[str]:
         number(result["ms"], ".3f"),
         _tops(result["tops"]),
         number(result["ceiling_share"], ".0%"),
-        number(result["ratio"], ".2f", "x"),
-        "not finite" if result["error"] is None else number(result["error"], ".2%"),
+        _speedup(result),
+        _error(result),
     ]
+
+
+def _speedup(result: Row) -> str:
+    return number(result["ratio"], ".2f", "x")
+
+
+def _error(result: Row) -> str:
+    return "not finite" if result["error"] is None else number(result["error"], ".2%")
+
+
+def _mib(result: Row) -> str:
+    peak = result.get("peak_bytes")  # which a CPU's results and older files lack
+    return number(peak and peak / 2**20, ".1f")
+
+
+def _peaks(rows: list[Row]) -> str:
+    """A table of each contender's peak memory, where that was measured."""
+    if not any(result.get("peak_bytes") for row in rows for result in row["results"].values()):
+        return ""
+    lines = ([row["case"], *map(_mib, row["results"].values())] for row in rows)
+    return "\n\n" + render(["Peak MiB above the inputs", *rows[0]["results"]], lines)
 
 
 def _tops(value: float) -> str:

@@ -63,7 +63,9 @@ MODELS = [
     Shape(1, 18, 16384, 256, name="Ideogram 4"),
     Shape(16, 8, 8192, 256, causal=True),
     Shape(1, 24, 4608, 128, name="Flux"),
+    Shape(1, 32, 4608, 128, name="Qwen-Image 2.1"),
     Shape(1, 40, 32760, 128, name="Wan 480p"),
+    Shape(1, 56, 37760, 128, name="MiniMax-H3"),
     Shape(2, 10, 4096, 64, name="SDXL"),
     Shape(2, 30, 17776, 64, name="CogVideoX"),
 ]

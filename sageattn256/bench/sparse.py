@@ -73,7 +73,7 @@ def _with_random_blocks(case: Capture, side: int, backend: str | None) -> Row:
     masked = replace(case, attn_mask=expanded[None, None], layer=name)
     # Both calls are judged by the expanded mask, which the one with `block_mask` never sees.
     contenders: dict[str, Contender] = {BY_BLOCKS: lambda _: sparse(case), EXPANDED: dense}
-    return compare(masked, contenders, unmasked={OURS: dense}, runs=_RUNS)
+    return compare(masked, contenders, elsewhere={OURS: (dense, case)}, runs=_RUNS)
 
 
 def by_density(rows: list[Row]) -> list[Row]:

@@ -8,9 +8,20 @@ import torch
 from .. import backends
 from ..backends.features import features_of
 from ..core.architectures import ARCHITECTURES
-from ..core.recipe import HEAD_DIMS, Precision
+from ..core.recipe import HEAD_DIMS, LINEAR, Precision
 from .compare import SHORT_RUNS, compare
-from .contenders import OURS, TORCH, Contender, ours, peers, torch_default, torch_flash
+from .contenders import (
+    OURS,
+    OURS_IN_PLACE,
+    OURS_LINEAR,
+    TORCH,
+    Contender,
+    ours,
+    ours_in_place,
+    peers,
+    torch_default,
+    torch_flash,
+)
 from .settings import Row, Settings
 from .shapes import AURAFLOW, WIDE, Shape
 
@@ -31,7 +42,12 @@ MAIN_PRECISIONS = [
 def against_peers(
     shapes: Iterable[Shape], settings: Settings, runs: tuple[int, float] = SHORT_RUNS
 ) -> Iterator[Row]:
-    contenders = {TORCH: torch_default, OURS: ours(backend=settings.backend), **peers()}
+    backend = settings.backend
+    contenders = {TORCH: torch_default, OURS: ours(backend=backend)}
+    features = features_of(backends.select(settings.device, backend)[0])
+    if features.linear_softmax and features.built_for_speed:
+        contenders[OURS_LINEAR] = ours(backend=backend, **LINEAR.options())
+    contenders |= {OURS_IN_PLACE: ours_in_place(backend=backend), **peers()}
     for case in settings.cases(shapes):
         yield compare(case, contenders, ceiling=settings.ceiling, runs=runs)
 

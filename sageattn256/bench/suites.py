@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from . import masks, models, overhead, reports, routing, sparse, speed, split, training, uneven
+from . import (
+    large_logits,
+    masks,
+    models,
+    overhead,
+    reports,
+    routing,
+    sparse,
+    speed,
+    split,
+    training,
+    uneven,
+)
 from .compare import LONG_RUNS
 from .settings import Row, Settings
 from .shapes import GRID, MODELS
@@ -39,6 +51,7 @@ SUITES = {
     "grid": Suite(partial(speed.against_peers, GRID), reports.by_case),
     "masks": Suite(masks.measure, masks.report, flags=("shape", "backend")),
     "uneven": Suite(uneven.measure, uneven.report, flags=("shape", "backend")),
+    "large-logits": Suite(large_logits.measure, large_logits.report, flags=("shape", "backend")),
     "sparse": Suite(sparse.measure, sparse.report),
     "training": Suite(training.measure, training.report, plotted=False),
     "router": Suite(routing.measure, routing.report, flags=("shape", "replay")),

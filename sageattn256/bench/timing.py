@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from ..utils.timing import RUN_MS, Timeable, interleaved, synchronize, wall_ms
+from .contenders import InPlace
 
 
 def surviving(
@@ -22,7 +23,9 @@ def surviving(
             except Exception as error:
                 failures[name] = error_text(error)
 
-    times = interleaved({name: partial(attempt, name) for name in calls}, device, rounds, run_ms)
+    attempts = {name: partial(attempt, name) for name in calls}
+    resets = {name: call.reset for name, call in calls.items() if isinstance(call, InPlace)}
+    times = interleaved(attempts, device, rounds, run_ms, resets)
     return {name: ms for name, ms in times.items() if name not in failures}, failures
 
 

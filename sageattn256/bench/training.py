@@ -48,15 +48,22 @@ def measure(settings: Settings) -> Iterator[Row]:
             yield compare_backward(case, {FLASH: torch_flash, **others})
 
 
-def compare_backward(case: Capture, contenders: Mapping[str, Contender]) -> Row:
-    """One row of results. Ratios are speed-ups over the first contender."""
+def compare_backward(
+    case: Capture,
+    contenders: Mapping[str, Contender],
+    elsewhere: Mapping[str, tuple[Contender, Capture]] | None = None,
+) -> Row:
+    """`compare` for the backward pass."""
+    entries = {name: (contender, case) for name, contender in contenders.items()}
+    entries |= elsewhere or {}
     generator = torch.Generator(case.q.device).manual_seed(1)
     d_out = torch.empty_like(case.q).normal_(generator=generator)
-    expected = first_head_gradients(case, d_out)
+    of_case = first_head_gradients(case, d_out)
     calls, errors, failures = {}, {}, {}
-    for name, contender in contenders.items():
+    for name, (contender, inputs) in entries.items():
+        expected = of_case if inputs is case else first_head_gradients(inputs, d_out)
         try:
-            call = _backward(contender, case, d_out)
+            call = _backward(contender, inputs, d_out)
             found = (x[:1, : y.shape[1]] for x, y in zip(call(), expected, strict=True))
             errors[name], calls[name] = list(map(relative_error, found, expected)), call
         except Exception as error:  # it is shown in this contender's cell
@@ -76,7 +83,7 @@ def compare_backward(case: Capture, contenders: Mapping[str, Contender]) -> Row:
             "errors": errors[name] if finite else None,
         }
 
-    results = {name: result(name) for name in contenders}
+    results = {name: result(name) for name in entries}
     return {"case": case.layer, "shape": list(case.q.shape), "results": results}
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from sageattn256.bench import masks
-from sageattn256.bench.compare import operations, sampled_error
-from sageattn256.bench.overhead import extra_bytes
+from sageattn256.bench import contenders, masks, reports, speed
+from sageattn256.bench.compare import compare, operations, sampled_error
+from sageattn256.bench.memory import extra_bytes, peak_bytes
+from sageattn256.bench.settings import Settings
 from sageattn256.bench.shapes import Shape
 from sageattn256.bench.split import TracedKernel, divide, report
 from sageattn256.capture import Capture
@@ -93,6 +94,64 @@ def test_extra_memory_is_the_peak_less_the_output(device):
         return scratch[:1024].clone()
 
     assert extra_bytes(attend, torch.device(device)) == 4096
+
+
+@pytest.mark.gpu
+def test_peak_memory_counts_the_output_unless_that_is_q():
+    case = Shape(1, 8, 4096, 64).inputs(torch.device("cuda"))
+    calls = [contender(case) for contender in (contenders.ours(), contenders.ours_in_place())]
+    for call in calls:
+        call()
+    plain, in_place = (peak_bytes(call, case.q.device) for call in calls)
+    # The allocator may hand out a cached block that is up to 1 MiB too large.
+    assert in_place > 0 and plain - in_place == pytest.approx(case.q.nbytes, abs=2**21)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_contender_that_writes_over_q_gets_the_queries_every_time(monkeypatch, device):
+    case, fresh = Shape(1, 1, 40, 64).inputs(torch.device(device)), []
+    queries = case.q.clone()
+
+    def attend(q, k, v, out, **_):
+        fresh.append(out is q and q.equal(queries))
+        return out.copy_(exact_attention(q, k, v))
+
+    monkeypatch.setattr(contenders, "sageattn", attend)
+    row = compare(case, {"ours": contenders.ours_in_place()}, runs=(2, 10.0))
+    assert len(fresh) >= 5 and all(fresh) and case.q.equal(queries)
+    assert row["results"]["ours"]["error"] < 0.005
+
+
+def test_a_reset_is_not_timed(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+
+    def taking(seconds):
+        return lambda: now.append(now.pop() + seconds)
+
+    times = timing.interleaved({"a": taking(0.002)}, CPU, resets={"a": taking(1)})
+    assert times == {"a": pytest.approx(2)} and now[0] > 25
+
+
+@pytest.mark.parametrize("name", ["hopper", "mma:sm_89", "triton", "reference"])
+def test_only_the_cuda_kernels_are_timed_with_the_linear_softmax(monkeypatch, name):
+    monkeypatch.setattr(speed.backends, "select", lambda *_: (name, None))
+    monkeypatch.setattr(speed, "compare", lambda case, chosen, **_: chosen)
+    monkeypatch.setattr(Settings, "ceiling", None)
+    (chosen,) = speed.against_peers([Shape(1, 1, 8, 8)], Settings(CPU, backend=name))
+    assert (contenders.OURS_LINEAR in chosen) == (name in ("hopper", "mma:sm_89"))
+    if linear := chosen.get(contenders.OURS_LINEAR):
+        assert linear(Shape(1, 1, 8, 8).inputs(CPU)).keywords["softmax"] == "linear"
+
+
+def test_peak_memory_is_shown_where_a_row_has_it():
+    both = {contenders.TORCH: contenders.torch_default, contenders.OURS: contenders.ours()}
+    row = compare(Shape(1, 1, 8, 8).inputs(CPU), both, runs=(1, 0.01))
+    assert "Peak MiB" not in reports.by_case([row])
+    row["results"][contenders.TORCH]["peak_bytes"] = 516 * 2**20
+    del row["results"][contenders.OURS]["peak_bytes"]
+    assert reports.by_case([row]).replace(" ", "").endswith("|516.0|-|")
+    assert "516.0" in reports.by_contender([row])
 
 
 def test_a_cell_cannot_break_its_table():

@@ -86,12 +86,13 @@ def test_the_figures_of_a_shape_agree_with_each_other_and_with_the_table(command
     assert ours["tops"] == pytest.approx(4 * 2 * 130 * 130 * 64 / ours["ms"] / 1e9)
     assert ours["ratio"] == pytest.approx(theirs["ms"] / ours["ms"])
     assert ours["ceiling_share"] == pytest.approx(ours["tops"] / row["ceiling_tops"])
+    assert row["results"]["sageattn256 out=q"]["error"] == ours["error"]
     assert theirs["error"] < 0.005 < ours["error"] < 0.018
     assert f"{ours['ms']:.3f}" in out and f"{ours['error']:.2%}" in out
 
 
 def test_saved_results_give_the_same_tables_and_a_plot(command):
-    suites = "shapes sustained grid masks router backends"
+    suites = "shapes sustained grid masks large-logits router backends"
     status, measured, _ = command(f"{BENCH} {SHAPE} --suite {suites}")
     assert status == 0
     assert command("bench --load out.json --plot out.svg")[:2] == (0, measured)
@@ -259,4 +260,5 @@ def test_on_a_gpu_the_ceiling_and_the_split_are_measured(command):
     assert command("bench --shape 1,8,2048,256 --json out.json")[0] == 0
     ours, split = saved("shapes")[0]["results"]["sageattn256"], saved("split")[0]
     assert ours["error"] < 0.018 and ours["ceiling_share"] is not None
+    assert 0 < saved("shapes")[0]["results"]["sageattn256 out=q"]["peak_bytes"] < ours["peak_bytes"]
     assert None not in (split["pre_pass_us"], split["attention_us"])
