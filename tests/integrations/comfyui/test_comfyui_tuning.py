@@ -22,10 +22,12 @@ def normal():
     return list(torch.randn(3, 1, 2, 16, 32))
 
 
-def huge_key():
-    """One key is huge in a channel that no query uses. Rounding leaks it into the logits."""
+def cancelling():
+    """Pairs of equal keys have huge values of opposite sign. Rounding loses what they leave."""
     q, k, v = normal()
-    q[..., 0], k[..., 5, 0] = 0, 1e5
+    k[:, :, 1::2], huge = k[:, :, ::2], 1e4 * torch.randn_like(v[:, :, ::2])
+    v[:, :, ::2] += huge
+    v[:, :, 1::2] -= huge
     return q, k, v
 
 
@@ -43,7 +45,7 @@ def tuner(model=None, **options):
 @pytest.mark.parametrize("bad_step", [0, 3, 6])
 def test_sampling_is_exact_and_trouble_at_any_stage_is_found(bad_step):
     model, results = tuner(samples=3)
-    steps = [calls(normal(), huge_key() if step == bad_step else normal()) for step in range(7)]
+    steps = [calls(normal(), cancelling() if step == bad_step else normal()) for step in range(7)]
     assert model.sample(*steps) == 7 * [[TORCH, TORCH]]
     assert results[0].layers == {FIRST: Precision(), SECOND: None}
 
@@ -69,7 +71,7 @@ def test_a_layer_that_a_cache_skips_at_the_chosen_steps_is_measured():
 
 def test_the_profile_goes_by_name_and_fits_only_its_model():
     model, results = tuner()
-    model.sample(calls(huge_key(), qkv := normal()))
+    model.sample(calls(cancelling(), qkv := normal()))
     patched = patch_comfyui(Model(), always=True, profile=results[0])
     second = patched.model.diffusion_model.blocks[1]
     for out in patched.forward(calls(qkv, qkv, block=second)):

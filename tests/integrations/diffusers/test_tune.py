@@ -38,10 +38,12 @@ def normal(queries=16, keys=24, head_dim=32):
     return [torch.randn(1, 2, tokens, head_dim) for tokens in (queries, keys, keys)]
 
 
-def huge_key():
-    """One key is huge in a channel that no query uses. Rounding leaks it into the logits."""
+def cancelling():
+    """Pairs of equal keys have huge values of opposite sign. Rounding loses what they leave."""
     q, k, v = normal()
-    q[..., 0], k[..., 5, 0] = 0, 1e5
+    k[:, :, 1::2], huge = k[:, :, ::2], 1e4 * torch.randn_like(v[:, :, ::2])
+    v[:, :, ::2] += huge
+    v[:, :, 1::2] -= huge
     return q, k, v
 
 
@@ -61,7 +63,7 @@ def no_timing(monkeypatch):
 
 
 def test_each_layer_gets_its_own_choice_and_the_patch_follows_it(tmp_path):
-    model, calls = Net(), (("b", huge_key()), ("a", normal()))
+    model, calls = Net(), (("b", cancelling()), ("a", normal()))
     profile = quick(model, lambda: model(*calls))
     assert list(profile.layers.items()) == [("model.b", None), ("model.a", INT8)]
     assert list(profile.errors["model.a"]) == list(map(str, PRECISIONS))
@@ -101,13 +103,13 @@ def test_without_always_a_cpu_keeps_everything_exact_and_says_what_to_do():
 @pytest.mark.parametrize("bad_step", [0, 10, 20])
 def test_trouble_at_an_early_middle_or_late_step_is_found(bad_step):
     model = Net()
-    steps = [huge_key() if step == bad_step else normal() for step in range(21)]
+    steps = [cancelling() if step == bad_step else normal() for step in range(21)]
     profile = quick(model, lambda: [model(("a", qkv)) for qkv in steps], samples=3)
     assert profile.layers == {"model.a": None}
 
 
 def test_each_kind_of_call_in_a_layer_is_measured():
-    model, text, image = Net(), normal(keys=7), huge_key()
+    model, text, image = Net(), normal(keys=7), cancelling()
     profile = quick(model, lambda: model(("a", text), ("a", image), *4 * [("a", text)]), samples=3)
     assert profile.layers == {"model.a": None}
 
@@ -247,7 +249,7 @@ def test_pixels_in_the_batch_are_sampled_like_rows(monkeypatch):
 
 
 def test_the_capture_replays_the_worst_call(tmp_path):
-    model, calls = Net(*"abc"), (("a", normal()), ("b", huge_key()), ("c", normal()))
+    model, calls = Net(*"abc"), (("a", normal()), ("b", cancelling()), ("c", normal()))
     assert quick(model, lambda: model(*calls[:1])).worst is None
     profile = quick(model, lambda: model(*calls), capture=True)
     profile.worst.save(tmp_path / "worst.safetensors")

@@ -51,18 +51,21 @@ def test_every_layer_meets_the_budget_at_every_step_of_an_unseen_seed(pipe, tmp_
     assert set(errors) == {layer for layer, choice in layers.items() if choice}
 
 
-def test_a_layer_with_one_huge_key_is_sent_to_exact_attention(pipe):
-    """A key that is merely loud gets its own scale. This one is huge where the queries hardly
-    look, so its logit is moderate and the rounding of Q swamps it."""
+def test_a_layer_whose_values_cancel_is_sent_to_exact_attention(pipe):
+    """Pairs of equal keys get huge values of opposite sign. Rounding loses what they leave."""
     name = "up_blocks.2.attentions.2"
-    layer, queries = pipe.unet.get_submodule(name), []
+    layer = pipe.unet.get_submodule(name)
 
-    def enlarge(module, inputs, keys):
-        unused = torch.linalg.svd(queries.pop()[0]).Vh[-1]
-        keys[0, 7] += 3000 * keys[0, 7].norm() * unused
+    def pair(module, inputs, keys):
+        keys[:, 1::2] = keys[:, ::2]
 
-    layer.to_q.register_forward_hook(lambda module, inputs, out: queries.append(out))
-    layer.to_k.register_forward_hook(enlarge)
+    def enlarge(module, inputs, values):
+        huge = 1e4 * torch.randn_like(values[:, ::2])
+        values[:, ::2] += huge
+        values[:, 1::2] -= huge
+
+    layer.to_k.register_forward_hook(pair)
+    layer.to_v.register_forward_hook(enlarge)
     profile = tune(pipe, lambda: generate(pipe, 0, 3), always=True, capture=True, progress=False)
     print(profile, profile.errors[f"unet.{name}"], sep="\n")
 
