@@ -73,7 +73,7 @@ def load_block(
 @triton.jit
 def positions(work: WorkTile, tile: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr) -> tuple:
     """Of a tile's queries and keys, within their sequence."""
-    return work.block * QUERIES + tl.arange(0, QUERIES), tile * KEYS + tl.arange(0, KEYS)
+    return work.block * QUERIES + tl.arange(0, QUERIES), tl.arange(0, KEYS) + tile * KEYS
 
 
 @triton.jit
