@@ -78,7 +78,7 @@ def test_out_may_be_q_over_many_waves_of_blocks(backend, factor):
 
 @on_backends("hopper")
 def test_out_may_be_q_while_the_pre_pass_still_runs(backend):
-    fused = backend.put(normal(1, 2000, 3, 12, 64))
+    fused = backend.put(normal(1, 2000, 3, 12, 128))
     with quantizing(early_heads=2, prepass_sms=4):
         check_in_place(backend, *fused.permute(2, 0, 3, 1, 4))
 
