@@ -35,6 +35,8 @@ constexpr Format kPvFormat = kIntegerPv ? Format::uint8 : Format::PV_FORMAT;
 constexpr float kVOffset = kIntegerPv ? 128 : 0;
 constexpr int kPvBytes = kPvFormat == Format::fp16 ? 2 : 1;
 constexpr bool kHalfProduct = kAccumulation != Accumulation::fp32;
+constexpr bool kLinear = LINEAR_SOFTMAX;  // see Softmax::linear
+static_assert(!kLinear || (kIntegerPv && kQkFormat == Format::int8), "the linear softmax is INT8");
 static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
 
 // sageattn256/core/recipe.py explains these.
@@ -48,4 +50,6 @@ constexpr float kUnevenOverMean = UNEVEN_OVER_MEAN, kUnevenOverMin = UNEVEN_OVER
 constexpr float kQkScaleFloor = QK_SCALE_FLOOR, kVScaleFloor = V_SCALE_FLOOR;
 constexpr float kMaskedBias = MASKED_BIAS, kSkippedBias = SKIPPED_BIAS;
 constexpr float kUncentredGrowth = UNCENTRED_GROWTH;
+constexpr float kLinearTop = LINEAR_TOP, kLinearHeadroomLog2 = LINEAR_HEADROOM_LOG2;
+constexpr float kLinearNormMargin = LINEAR_NORM_MARGIN, kLinearOctaves = LINEAR_OCTAVES;
 constexpr float kCoarseScale = COARSE_SCALE * kLog2E;  // Q's scales take logits to log2

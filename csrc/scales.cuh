@@ -71,6 +71,9 @@ struct TileScales {
   static constexpr float kLargestLog2 = 56;
 
   GroupScales group[kGroups];
+#if LINEAR_SOFTMAX
+  alignas(16) float k_norm[4];  // the largest in each group
+#endif
   // Both NaN for a token that is not finite.
   PerKey k;            // negative for a masked key, under kMaskOfKeys
   PerValue v_inverse;  // negative for an uncentred one

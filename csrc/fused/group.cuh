@@ -90,6 +90,18 @@ struct alignas(16) Sizes {
     for (int i = 0; i < kParts; ++i) size = max(size, __float_as_uint(part(first_key, key, i)));
     return size;
   }
+  // Where the parts are sums of squares instead: the largest key's. A whole warp calls this.
+  DEVICE float largest_sum(u32 first_key) {
+    u32 most = 0;
+    ROLLED
+    for (int key = 0; key < kGroupKeys; key += 32) {
+      float sum = 0;
+      UNROLL
+      for (int i = 0; i < kParts; ++i) sum += part(first_key, key + lane_index(), i);
+      most = max(most, __float_as_uint(sum));
+    }
+    return __uint_as_float(ptx::warp_max(most));
+  }
 };
 
 struct KeySize {

@@ -18,6 +18,16 @@ DEVICE float token_size(const float (&x)[N], int r) {
   return across_lanes<MaxNan, 4>(ptx::max_nan(size[0], size[1]));
 }
 
+// The sum of its squares. That is infinite for a token so small that they could underflow.
+template <int N>
+DEVICE float token_square(const float (&x)[N], int r, float size) {
+  float sum = size > 0 && size < 0x1p-50f ? infinity() : 0;
+  UNROLL
+  for (int i = 0; i < N; ++i)
+    if (row_of(i) == r) sum += x[i] * x[i];
+  return across_lanes<Sum, 4>(sum);
+}
+
 // Stores 64 channels of one of a thread's two tokens. They end up out of order, but in the same
 // order for Q and K, which is all that their product needs.
 template <class Matrix>
@@ -58,7 +68,7 @@ struct KeyChannels {
 DEVICE void quantize_keys(const Params& p, const Run& run) {
   constexpr int kParts = kDim / 64;
   __shared__ KeyChannels channels;
-  __shared__ Sizes<kParts> sizes;
+  __shared__ Sizes<kParts> sizes, squares;
   const u32 thread = ptx::opaque(threadIdx.x) % kGroupThreads, warp = thread / 32,
             lane = thread % 32;
   const u32 part = warp % kParts, channel = 64 * part + lane % 4 * 8;
@@ -90,7 +100,10 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
       rotate(raw[block], channels.factors + channel + 32 * block, x + 16 * block, lane);
     if (first_key + kGroupKeys < run.end) load(first_key + kGroupKeys);
     UNROLL
-    for (int r = 0; r < 2; ++r) sizes.part(first_key, key(r), part) = token_size(x, r);
+    for (int r = 0; r < 2; ++r) {
+      const float size = sizes.part(first_key, key(r), part) = token_size(x, r);
+      if (kLinear) squares.part(first_key, key(r), part) = token_square(x, r, size);
+    }
     __syncthreads();
 
     auto size_of = [&](int i) {
@@ -111,6 +124,9 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
       GroupScales& group = scales.group[place / kGroupKeys];
       group.k = ptx::to_float(scale.stored()), group.k_flags = !scale.even * GroupScales::kByKey;
     }
+#if LINEAR_SOFTMAX
+    if (warp == 0) scales.k_norm[place / kGroupKeys] = ptx::sqrt(squares.largest_sum(first_key));
+#endif
   }
 }
 
@@ -154,6 +170,7 @@ struct QueryRows {
                                                                  : kBlocks;
   Row<QType> sources[2];
   Octet<QType> raw[kBlocks][2];
+  float norm = 0;  // for the linear softmax: the larger of the two rows', as a factor of logits
 
   DEVICE QueryRows(const Params& p, const Rows& rows, int row)
       : sources{query_row(p, rows, row + row_in_fragment(0)),
@@ -186,6 +203,8 @@ struct QueryRows {
       for (int first = 0; first < kDim; first += 64)
         store_channels(image, row + row_in_fragment(r), first, x + first / 2, r, factor);
       scales[r] = scale * (fabsf(sm_scale) * kLog2E);
+      if (kLinear)
+        norm = ptx::max_nan(norm, ptx::sqrt(token_square(x, r, size)) * (fabsf(sm_scale) * kLog2E));
     }
   }
 };

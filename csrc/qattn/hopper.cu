@@ -3,6 +3,7 @@
 // Blocks are persistent. Each has a producer warp, which streams tiles of keys into a ring of
 // stages, and consumer warpgroups, which take 64 queries each.
 #include "ptx/wgmma.cuh"
+#include "qattn/linear.cuh"
 #include "qattn/output.cuh"
 #include "qattn/producer.cuh"
 
@@ -17,10 +18,10 @@ constexpr bool kScoresFirst = kConsumers < 3 && kDim <= 128;
 
 // Ping-pong: the warpgroups take turns on the tensor cores, so that one's softmax hides behind
 // another's products. A turn lasts from P times V until the next scores are started. At head_dim 64
-// that is too short to keep the warpgroups apart, and it lasts until they have arrived. A lone
-// warpgroup shares its SM with another block instead.
+// that is too short to keep exp2's warpgroups apart, and it lasts until the scores have arrived. A
+// lone warpgroup shares its SM with another block instead.
 struct PingPong {
-  static constexpr bool kLong = kDim == 64;
+  static constexpr bool kLong = kDim == 64 && !kLinear;
   const int index;  // of the consumer; barrier 0 is the whole block's
 
   DEVICE void acquire() const { ptx::barrier_sync(1 + index, kConsumers == 1 ? 128 : 256); }
@@ -116,7 +117,7 @@ struct Consumer {
       release_stage(ring.stage);
       ring.advance();
       wait_for_stage();
-      attend(work.rows, q_scale, !(flags & StageInfo::kLast), result);
+      attend(work.rows, q_scale, queries.norm, !(flags & StageInfo::kLast), result);
     }
     if (index == 0) ping_pong.acquire();  // the last turn
   }
@@ -126,7 +127,7 @@ struct Consumer {
     const ptx::Descriptor<QTile::kWidth> q(ptx::shared_address(&shared.q) +
                                            QTile::unswizzled(64, 0) * index);
     const ptx::Descriptor<KTile::kWidth> k(ptx::shared_address(&shared.stages[ring.stage].tile.k));
-    constexpr bool kBiased = kScoreBias != 0;
+    constexpr bool kBiased = kProductBias != 0;
     ptx::wgmma_begin();
     if (kBiased) ptx::wgmma_fill(scores, ptx::shared_address(shared.bias_root));
     ptx::wgmma_shared<kQkFormat, kBiased>(scores, q.plus(0), k.plus(0));
@@ -152,7 +153,7 @@ struct Consumer {
   }
 
   // The main loop, over one work tile's keys. It ends on the next boundary, which has arrived.
-  DEVICE void attend(const Rows& rows, const float (&q_scale)[2], bool has_keys,
+  DEVICE void attend(const Rows& rows, const float (&q_scale)[2], float q_norm, bool has_keys,
                      Accumulator& result) {
     Scores scores;
     ping_pong.acquire();   // which also waits for the other warps' rows of Q
@@ -165,23 +166,24 @@ struct Consumer {
       const u32 stage = ring.stage, flags = shared.info[stage].flags;
 
       // The softmax's path is chosen before the wait, and check_max hides among its exponentials.
-      const Softmax softmax(shared.scales[stage], q_scale, StageInfo::place(flags));
+      const Softmax softmax(shared.scales[stage], q_scale);
+      const PlainSoftmax plain(softmax, q_norm, StageInfo::place(flags));
       end_long_turn(scores);
       Probabilities probabilities;
-      if (__builtin_expect(softmax.is_plain, true)) {
+      if (__builtin_expect(plain.applies, true)) {
         wait_for_scores(scores);
-        probabilities = softmax.by_group(scores);
+        probabilities = plain(scores);
         result.check_max(probabilities);
       } else {
         const TileMask mask(p, rows, row(), StageInfo::place(flags, shared.info[stage].first_key));
         const u32 obstacles = softmax.obstacles(mask.place);
         if (obstacles == GroupScales::kByValue) {
-          wait_for_scores(scores);
+          wait_for_scores(scores), add_missing_bias(scores);
           mask.apply(scores);
           probabilities = softmax.by_value<false>(scores);
           result.check_max(probabilities);
         } else {
-          wait_for_scores(scores);
+          wait_for_scores(scores), add_missing_bias(scores);
           probabilities = softmax.general(scores, mask, obstacles, result.o);
           result.check_max(probabilities);
           result.add_general(probabilities);

@@ -1,5 +1,6 @@
 // Attention on mma.sync, for every architecture from Turing on. A block takes one work tile.
 #include "fused/prepass.cuh"
+#include "qattn/linear.cuh"
 #include "qattn/operands.cuh"
 #include "qattn/output.cuh"
 
@@ -76,7 +77,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
   constexpr int kChunk = kFragments == 2 && kPvBytes == 2 ? 16 : 32;  // as registers allow
   // A fence is faster than ending the basic block, but keeps only these variants from spilling.
   constexpr bool kFenceSuffices =
-      kFragments == 2 && kIntegerPv && !kHasMask && __CUDA_ARCH__ < 1200;
+      kFragments == 2 && kIntegerPv && !kHasMask && !kLinear && __CUDA_ARCH__ < 1200;
   UNROLL
   for (int first = 0; first < kDim; first += kChunk) {
     u32 products[kFragments][product_words(kChunk)] = {};
@@ -119,13 +120,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
   __shared__ TileRange kept_range;
   if (threadIdx.x == 0) work = own, kept_range = {p, own};
 
-  float q_scales[kFragments][2];
+  float q_scales[kFragments][2], q_norm = 0;
   UNROLL
   for (int f = 0; f < kFragments; ++f) {
     start_lse(p, own.rows, row(f));
-    QueryRows(p, own.rows, row(f))
-        .quantize(own.rows.channels(p).q, p.scale, q, row(f), q_scales[f]);
+    QueryRows rows(p, own.rows, row(f));
+    rows.quantize(own.rows.channels(p).q, p.scale, q, row(f), q_scales[f]);
+    q_norm = ptx::max_nan(q_norm, rows.norm);
   }
+  // The same in all lanes, it can stay in a uniform register.
+  if (kLinear) q_norm = __uint_as_float(ptx::warp_max(__float_as_uint(q_norm)));
   __syncthreads();
   Queries queries(q, row(0));
 
@@ -159,7 +163,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     u32 scores[kFragments][kScores];
     UNROLL
     for (int i = 0; i < kFragments * kScores; ++i)
-      scores[i / kScores][i % kScores] = __float_as_uint(kScoreBias);
+      scores[i / kScores][i % kScores] = __float_as_uint(kProductBias);
     auto multiply = [&] {
       queries.multiply(scores, q, row(0), stages[stage].tile.k);
       if (kFetchAmongProducts) fetch(stage ? stage - 1 : kStages - 1);
@@ -169,16 +173,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     if (!kSetUpAhead) multiply();
     const TilePlace place = range.place(tile, work.rows);
     const TileScales& scales = stages[stage].scales;
-    const Softmax softmax[2] = {{scales, q_scales[0], place},
-                                {scales, q_scales[kFragments - 1], place}};
+    const Softmax softmax[2] = {{scales, q_scales[0]}, {scales, q_scales[kFragments - 1]}};
+    const PlainSoftmax plain[2] = {{softmax[0], q_norm, place}, {softmax[1], q_norm, place}};
     if (kSetUpAhead) multiply();
 
     Probabilities probabilities[kFragments];
     // One branch for both fragments, so that their instructions interleave.
-    if (__builtin_expect(softmax[0].is_plain & softmax[1].is_plain, true)) {
+    if (__builtin_expect(plain[0].applies & plain[1].applies, true)) {
       UNROLL
       for (int f = 0; f < kFragments; ++f) {
-        probabilities[f] = softmax[f].by_group(scores[f]);
+        probabilities[f] = plain[f](scores[f]);
         results[f].check_max(probabilities[f]);
       }
       UNROLL
@@ -187,6 +191,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
       UNROLL
       for (int f = 0; f < kFragments; ++f) {
         const TileMask mask(p, work.rows, row(f), place);
+        add_missing_bias(scores[f]);
         probabilities[f] =
             softmax[f].general(scores[f], mask, softmax[f].obstacles(place), results[f].o);
         results[f].check_max(probabilities[f]);

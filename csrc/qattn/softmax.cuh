@@ -5,11 +5,15 @@
 //  - by_group, where the keys of each group share their scales, as most do;
 //  - by_value, where V has a scale for each key;
 //  - by_key for all else: a scale for each key in K too, a bias, or coarse keys.
+// With softmax="linear", qattn/linear.cuh takes the place of by_group in unmasked tiles.
 #pragma once
 #include "fragment.cuh"
 #include "ptx/convert.cuh"
 #include "qattn/coarse.cuh"
 #include "qattn/mask.cuh"
+
+using Scores = u32[kScores];  // the bits of floats
+constexpr int kGroupScores = kScores / kGroups;
 
 struct Probabilities {
   u32 words[kPWords];  // P, as the first operand of P times V
@@ -40,10 +44,28 @@ struct Probabilities {
       }
     }
   }
-};
 
-using Scores = u32[kScores];  // the bits of floats
-constexpr int kGroupScores = kScores / kGroups;
+  // P and its sums, for groups that share their scales. `weight(i, group, r)` gives score i's P.
+  template <int kUsed, class Weight>
+  DEVICE void fill_by_group(const TileScales& scales, Weight weight) {
+    float p[kScores];
+    UNROLL
+    for (int g = 0; g < kUsed; ++g) {
+      float sum[2];
+      UNROLL
+      for (int j = 0; j < kGroupScores; ++j) {
+        const int i = g * kGroupScores + j, r = row_of(i);
+        p[i] = weight(i, g, r);
+        sum[r] = j == 2 * r ? p[i] : sum[r] + p[i];
+      }
+      const float v_inverse = scales.group[g].v_inverse;
+      UNROLL
+      for (int r = 0; r < 2; ++r)
+        tile_sum[r] = g ? tile_sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
+    }
+    quantize<kUsed>(p);
+  }
+};
 
 // Integer products are added to the bits of this float. It lies so far inside a range of floats one
 // apart that the sum is the float of kScoreBias plus the score, and needs no conversion.
@@ -93,9 +115,8 @@ struct Softmax {
   const TileScales& scales;
   const float (&q_scale)[2];
   float factor[kGroups][2], base[kGroups][2];  // from a biased score to its logit plus V's scale
-  bool is_plain;                               // by_group applies to the whole warp, with no mask
 
-  DEVICE Softmax(const TileScales& scales, const float (&q_scale)[2], const TilePlace& place)
+  DEVICE Softmax(const TileScales& scales, const float (&q_scale)[2])
       : scales(scales), q_scale(q_scale) {
     UNROLL
     for (int g = 0; g < kGroups; ++g) {
@@ -107,7 +128,11 @@ struct Softmax {
         ptx::pin(factor[g][r]), ptx::pin(base[g][r]);
       }
     }
-    is_plain = !__any_sync(kWholeWarp, (flags() != 0) | has_coarse_group() | place.masked());
+  }
+
+  // Whether this thread needs more than by_group without a mask.
+  DEVICE bool is_unusual(const TilePlace& place) const {
+    return (flags() != 0) | has_coarse_group() | place.masked();
   }
 
   // Those of GroupScales, for K in the low half and V in the high one.
@@ -137,7 +162,7 @@ struct Softmax {
   template <class Sums>
   DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 obstacles, Sums& o) const {
     if (obstacles & GroupScales::kByKey) return by_key(scores, mask, o);
-    const Softmax again(scales, q_scale, mask.place);
+    const Softmax again(scales, q_scale);
     mask.apply(scores);
     if (obstacles) return again.by_value<true>(scores);
     // As AuraFlow's eight register tokens leave the last tile.
@@ -152,24 +177,10 @@ struct Softmax {
     Probabilities out;
     auto logit = [&](float score, int g, int r) { return score * factor[g][r] + base[g][r]; };
     find_tile_max<kUsed>(scores, logit, out.tile_max);
-    float p[kScores];
-    UNROLL
-    for (int g = 0; g < kUsed; ++g) {
-      float offset[2], sum[2];
-      UNROLL
-      for (int r = 0; r < 2; ++r) offset[r] = base[g][r] + (kPLimitLog2 - out.tile_max[r]);
-      UNROLL
-      for (int j = 0; j < kGroupScores; ++j) {
-        const int i = g * kGroupScores + j, r = row_of(i);
-        p[i] = ptx::exp2(__uint_as_float(scores[i]) * factor[g][r] + offset[r]);
-        sum[r] = j == 2 * r ? p[i] : sum[r] + p[i];
-      }
-      const float v_inverse = scales.group[g].v_inverse;
-      UNROLL
-      for (int r = 0; r < 2; ++r)
-        out.tile_sum[r] = g ? out.tile_sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
-    }
-    out.quantize<kUsed>(p);
+    out.fill_by_group<kUsed>(scales, [&](int i, int g, int r) {
+      const float offset = base[g][r] + (kPLimitLog2 - out.tile_max[r]);
+      return ptx::exp2(__uint_as_float(scores[i]) * factor[g][r] + offset);
+    });
     return out;
   }
 

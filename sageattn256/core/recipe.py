@@ -49,6 +49,14 @@ MASKED_BIAS = -50.0
 # A tile with at most this bias is skipped, if every row has a key above half of it.
 SKIPPED_BIAS = -60000.0  # float16's lowest is -65504
 
+# The linear softmax takes 2^x as linear between whole x, which errs by -4% to +2% about its mean. A
+# tile's largest weight becomes this P, where that error is zero.
+LINEAR_TOP = 224.0
+# Its integer wraps for a logit more than 134.75 octaves below the tile's largest. It serves only
+# where the norms of Q and K bound that distance by this.
+LINEAR_OCTAVES = 133.0
+LINEAR_NORM_MARGIN = 1.14  # rounding may lengthen a token by 6.3%, and their product by twice that
+
 # A KV head's gradients are worked out again from the inputs if any of its logits may be coarse, or:
 # - the error of its dQ is estimated above this, from what its rows of dS fail to sum to;
 LARGEST_DQ_ERROR = 0.055

@@ -36,6 +36,9 @@ _RECIPE_CONSTANTS = (
     "MASKED_BIAS",
     "SKIPPED_BIAS",
     "UNCENTRED_GROWTH",
+    "LINEAR_TOP",
+    "LINEAR_OCTAVES",
+    "LINEAR_NORM_MARGIN",
 )
 
 
@@ -97,9 +100,10 @@ class Variant:
     def element_bytes(self) -> dict[str, int]:
         """The size of each type in the workspace. csrc/params.cuh asserts them all."""
         keys, head_dim = self.config.cta_k, self.head_dim
+        of_groups = 16 * (keys // self.group_keys + (self.precision.softmax == "linear"))
         return {
             "Tile": keys * head_dim * (3 if self.precision.pv == "fp16" else 2),
-            "TileScales": 16 * (keys // self.group_keys) + (10 if self.wide_scales else 6) * keys,
+            "TileScales": of_groups + (10 if self.wide_scales else 6) * keys,
             "Channels": (7 * 4 + 2) * head_dim,
             "Coverage": 1,
             "KeyBits": keys // 8,
@@ -157,7 +161,9 @@ class Variant:
     @property
     def quantize_blocks(self) -> int:
         """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread."""
-        return 768 // self.threads["quantize"] if self.has_lean_prepass else 1
+        # The linear softmax's norms need a few registers more, which head_dim 64 has not got.
+        threads = 512 if self.precision.softmax == "linear" and self.head_dim == 64 else 768
+        return threads // self.threads["quantize"] if self.has_lean_prepass else 1
 
     def defines(self) -> dict[str, object]:
         """The macros that csrc/config.cuh reads."""
@@ -187,6 +193,8 @@ class Variant:
             "QK_FORMAT": precision.qk,
             "PV_FORMAT": precision.pv,
             "ACCUMULATION": precision.accum.replace("+", "_"),
+            "LINEAR_SOFTMAX": int(precision.softmax == "linear"),
+            "LINEAR_HEADROOM_LOG2": math.log2(recipe.P_LIMIT["int8"] / recipe.LINEAR_TOP),
             "AS_TURING": int(self.config.turing),
             "MAGIC_ROUNDING": int(self.config.magic_rounding),
             "QK_LIMIT": recipe.QK_LIMIT[precision.qk],

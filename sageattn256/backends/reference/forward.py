@@ -100,8 +100,15 @@ def attend(
             exact = (q @ k[:, :, None, tile].mT - of_mean) * scale + 0 * q_scale
             logits = exact.where(coarse, logits)
         logits = masks.apply(logits, tile)
-        of_keys = (x[:, :, None, None, tile] for x in (v_scale.nan_to_num(0), uncentred))
-        softmax.add(logits, v8[:, :, None, tile], *of_keys)
+        of_keys = [x[:, :, None, None, tile] for x in (v_scale.nan_to_num(0), uncentred)]
+        linear = None
+        if precision.softmax == "linear" and logits.shape[-1] == KEY_TILE:
+            unusual = coarse | of_keys[1] | (masks.apply(torch.zeros_like(logits), tile) != 0)
+            queries, keys = q8 * (q_scale * scale), k8[:, :, None, tile]
+            linear = takes_linear_softmax(
+                queries, keys, k_scale[:, :, None, None, tile], of_keys[0], unusual, group
+            )
+        softmax.add(logits, v8[:, :, None, tile], *of_keys, linear)
 
     o, centred_share, lse = softmax.result()
     out = o * v_spread[:, :, None] + centred_share * v_mean[:, :, None]
@@ -111,11 +118,35 @@ def attend(
     return out.flatten(1, 2), lse.flatten(1, 2).squeeze(-1)
 
 
-def largest_in_fragment(q_scale: Tensor) -> Tensor:
-    """For each query, the largest finite scale among the 16 that a warp multiplies at once."""
-    queries = q_scale.shape[-2]
-    fragments = pad(q_scale.nan_to_num(0, 0), (0, 0, 0, -queries % 16)).unflatten(-2, (-1, 16))
+def largest_in_fragment(x: Tensor) -> Tensor:
+    """For each query, the largest finite `x` among the 16 that a warp multiplies at once."""
+    queries = x.shape[-2]
+    fragments = pad(x.nan_to_num(0, 0), (0, 0, 0, -queries % 16)).unflatten(-2, (-1, 16))
     return fragments.amax(-2).repeat_interleave(16, -2)[..., :queries, :]
+
+
+def takes_linear_softmax(
+    q: Tensor, k8: Tensor, k_scale: Tensor, v_scale: Tensor, unusual: Tensor, group: int
+) -> Tensor:
+    """The rows of a tile that get the linear softmax. `q` is rounded, and has all its factors.
+
+    Each group of keys must share its scales, no entry be `unusual`, and the integer not wrap.
+    """
+    by_group = (x.unflatten(-1, (-1, group)) for x in (k_scale, v_scale))
+    uneven = sum((x != x[..., :1]).flatten(-2).any(-1, keepdim=True) for x in by_group)
+    k_norm = (k8.norm(dim=-1)[..., None, :] * k_scale).amax(-1, keepdim=True)
+    octaves = 2 * recipe.LINEAR_NORM_MARGIN / math.log(2) * q.norm(dim=-1, keepdim=True) * k_norm
+    octaves = octaves + (v_scale.amax(-1, keepdim=True) / v_scale.amin(-1, keepdim=True)).log2()
+    refused = uneven + unusual.any(-1, keepdim=True) + ~(octaves < recipe.LINEAR_OCTAVES)
+    return largest_in_fragment(refused.float()) == 0
+
+
+def linear_weights(share: Tensor) -> Tensor:
+    """P for weights of this share of the largest. Its bits are linear in the logarithm."""
+    top = share.new_full((), recipe.LINEAR_TOP).view(torch.int32)
+    return (top + (share.log2().clamp(min=-recipe.LINEAR_OCTAVES) * 2**23).int()).view(
+        torch.float32
+    )
 
 
 def may_hold(condition: Tensor) -> bool:
@@ -310,13 +341,20 @@ class OnlineSoftmax:
         self.uncentred_sum = torch.zeros_like(self.row_sum)  # the uncentred keys' part of it
         self.row_max = torch.full_like(self.row_sum, -_FLOAT_MAX)  # so that -inf - max is -inf
 
-    def add(self, logits: Tensor, v: Tensor, v_scale: Tensor, uncentred: Tensor) -> None:
-        """Take in one tile of keys."""
+    def add(
+        self, logits: Tensor, v: Tensor, v_scale: Tensor, uncentred: Tensor, linear: Tensor | None
+    ) -> None:
+        """Take in one tile of keys. `linear` marks the rows that get the linear softmax."""
         tile_max = logits.amax(-1, keepdim=True).clamp(min=-_FLOAT_MAX)
         p = (logits - tile_max).exp()
         # V's scales move into P, which then fills its format in every row of every tile.
         weighted, pv = p * v_scale, self.precision.pv
         p_scale = weighted.amax(-1, keepdim=True).clamp(min=1e-30) / recipe.P_LIMIT[pv]
+        if linear is not None:
+            largest = p_scale * recipe.P_LIMIT[pv]
+            p_scale = (largest / recipe.LINEAR_TOP).where(linear, p_scale)
+            weighted = (linear_weights(weighted / largest) * p_scale).where(linear, weighted)
+            p = (weighted / v_scale).where(linear, p)
         product = round_to(weighted / p_scale, pv) @ v
         if self.precision.accum != "fp32":
             product = product.half().float()

@@ -21,6 +21,7 @@ SWITCH = "SAGEATTN256_SELF_CHECK"
 # The error that rounding to each format explains on Gaussian data, with a margin.
 _QK_ERROR = {"int8": 0.015, "fp8": 0.05}
 _PV_ERROR = {"int8": 0.015, "fp8": 0.045, "fp16": 0.01}
+_SOFTMAX_ERROR = {"exact": 0.0, "linear": 0.018}
 # Factors on that error, for a whole output and for one row. They are generous: a false alarm would
 # take the kernels from a user, and a broken kernel is far beyond both.
 _SLACK, _ROW_SLACK = 1.5, 5
@@ -52,8 +53,10 @@ def enabled() -> bool:
 
 
 def expected_error(precision: Precision) -> float:
-    """The relative error that a precision explains. The two products' errors add in squares."""
-    return math.hypot(_QK_ERROR[precision.qk], _PV_ERROR[precision.pv])
+    """The relative error that a precision explains. Its parts' errors add in squares."""
+    return math.hypot(
+        _QK_ERROR[precision.qk], _PV_ERROR[precision.pv], _SOFTMAX_ERROR[precision.softmax]
+    )
 
 
 def require(subject: Subject, problem: Problem) -> None:
