@@ -16,7 +16,7 @@ struct Region {
 
 // backends/cuda/structs.py reads this declaration, so the host always has the same fields.
 struct Arguments {
-  // These change from call to call, and come first.
+  // The pointers change from call to call. All else is fixed for a problem.
   const QType* q;
   const KType* k;
   const VType* v;
@@ -126,7 +126,7 @@ struct Params : Arguments {
 };
 
 static_assert(sizeof(Params) == PARAMS_BYTES, "every field belongs in Arguments");
-// For each Region<T>, that the host allots sizeof(T) an element.
+// Checks for each Region<T> that the host allots sizeof(T) an element.
 ASSERT_ELEMENT_SIZES
 
 // A block of queries of one head. qattn/schedule.cuh gives their order.

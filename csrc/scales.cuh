@@ -31,7 +31,7 @@ struct alignas(16) ByKey {
   DEVICE const Four& around(int i) const { return fours[i / 8 * 4 + lane_index() % 4]; }
 };
 
-// In 16 bits.
+// A 16-bit number for each key.
 struct PerKey : ByKey<u16> {
   // For a thread's score i: the word with its key's bits in half i % 2, and those as a bfloat16.
   DEVICE u32 pair(int i) const {
@@ -42,8 +42,8 @@ struct PerKey : ByKey<u16> {
   DEVICE float get(u32 key) const { return ptx::to_float(bfloat16{of_key(key)}); }
   DEVICE void set(u32 key, bfloat16 x) { of_key(key) = x.bits; }
 
-  // Or a logarithm within +-64, in steps of 1/256. One byte permutation makes it a float that is
-  // kLift too high, and so positive.
+  // A key's number may be a logarithm within +-64 instead, in steps of 1/256. One byte permutation
+  // makes it a float that is kLift too high, and so positive.
   static constexpr float kLift = 192;
   DEVICE void set_log2(u32 key, float x) { of_key(key) = __float2int_rn((x + 64) * 256); }
   DEVICE float lifted_log2(int i) const {
@@ -51,7 +51,7 @@ struct PerKey : ByKey<u16> {
   }
 };
 
-// The same as floats, which saves unpacking them.
+// PerKey with floats, which saves unpacking them.
 struct WidePerKey : ByKey<float> {
   DEVICE float operator[](int i) const { return Four(around(i)).values[i / 4 % 2 * 2 + i % 2]; }
   DEVICE void set(u32 key, bfloat16 x) { of_key(key) = ptx::to_float(x); }
@@ -74,7 +74,7 @@ struct TileScales {
 #if LINEAR_SOFTMAX
   alignas(16) float k_norm[4];  // the largest in each group
 #endif
-  // Both NaN for a token that is not finite.
+  // k and v_inverse are NaN for a token that is not finite.
   PerKey k;            // negative for a masked key, under kMaskOfKeys
   PerValue v_inverse;  // negative for an uncentred one
   PerValue v_log2;     // bounded_log2(v_inverse), plus a pooled key's bias

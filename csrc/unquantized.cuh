@@ -40,7 +40,7 @@ struct EighthTokens {
   }
 };
 
-// The same channels of another of the eight tokens.
+// This thread's channels of another of the eight tokens.
 template <class T>
 DEVICE Octet<T> of_token(Octet<T> own, int token) {
   UNROLL
@@ -77,7 +77,7 @@ DEVICE void add_dot_products(float* sums, const Octet<A> (&rows)[2], const Octet
   }
 }
 
-// With some finite number in place of infinity and NaN, so that a weight of zero hides them.
+// Puts some finite number in place of infinity and NaN, so that a weight of zero hides them.
 template <class T>
 DEVICE Octet<T> made_finite(Octet<T> x) {
   constexpr u32 kExponents = kSame<T, float32>    ? 0x7f800000

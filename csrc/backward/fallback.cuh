@@ -10,9 +10,8 @@
 #include "unquantized.cuh"
 
 constexpr int kFallbackThreads = FALLBACK_THREADS;
-constexpr int kStepColumns = kDim == 256 ? 16 : 32,
-              kStepScores = kStepColumns / 2;  // a warp takes these at once
-// Channels are loaded in this many parts of 32 at once, as registers allow.
+// A step takes this many columns, and loads this many parts of 32 channels at once.
+constexpr int kStepColumns = kDim == 256 ? 16 : 32, kStepScores = kStepColumns / 2;
 constexpr int kParts = kAligned && kOnTensorCores<QType, QType> ? 2 : 1;
 using StepScores = float[kStepScores];
 
@@ -95,7 +94,7 @@ struct FallbackRows {
     ROLLED
     for (keep(block.first(p)); column.exists(); keep(block.next(p, column))) {
       if (info.empty) continue;
-      // In local memory, for the rolled loop below; see CoarseKeys::fill for the struct.
+      // The biases go to local memory, for the rolled loop. CoarseKeys::fill explains the struct.
       struct {
         float of_tile[kScores];
       } biases;

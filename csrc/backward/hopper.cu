@@ -50,7 +50,8 @@ struct SharedForKeys : Common {
   Handover handover;
 };
 
-// The work on these ends here. The assembler would move waits ahead of what should hide them.
+// A compiler barrier. Without it, the assembler moves waits ahead of the work that should hide
+// them.
 template <int N>
 DEVICE void finish(u32 (&words)[N]) {
   ptx::pin(words);
@@ -208,7 +209,7 @@ struct Consumer {
       if (chunk + 2 < kChunks) start(chunk + 2);
     }
   }
-  // Undoes that.
+  // Takes the products of chunks 0 and 1 out of chunks 2 and 3, which add_product added them to.
   DEVICE void separate_chunks() {
     UNROLL
     for (int i = 64; kPass != Pass::dv && i < kDim / 2; ++i)

@@ -14,7 +14,7 @@ struct GradientSum : Accumulator {
   static constexpr bool kSigned = kPass != Pass::dv;
   static constexpr Format kFormat = kSigned ? Format::int8 : Format::uint8;
 
-  // For P, after check_max().
+  // Where the weights are P, check_max() comes before this.
   DEVICE void begin_tile(const Probabilities& weights) {
     if constexpr (!kSigned) Accumulator::begin_tile(weights);
     UNROLL

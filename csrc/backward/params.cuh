@@ -32,7 +32,7 @@ struct Affine {
 struct PerToken : PerKey {
   static DEVICE float rounded(float x) { return ptx::pairs::half(ptx::pairs::pack(x, 0), 0); }
   DEVICE void set(u32 token, float x) { of_key(token) = ptx::pairs::pack(x, 0); }
-  // As a pair, those of a thread's rows `row` and `row` + 8.
+  // The numbers of a thread's rows `row` and `row` + 8, as a pair.
   DEVICE u32 of_rows(u32 row) const {
     const uint2 four = reinterpret_cast<const uint2&>(fours[row / 16 * 4 + row % 8 / 2]);
     return __byte_perm(four.x, four.y, row % 2 ? 0x7632 : 0x5410);
@@ -95,13 +95,13 @@ struct BackwardParams {
   Params ov, qk;
   GradientArguments gradients;
 
-  // As Params::first_tile.
+  // Where a head's tiles of queries start. They are laid out as in Params::first_tile.
   DEVICE int first_query_tile(int b, int head, const Sequence& sequence) const {
     if (!qk.query_starts) return (b * qk.heads + head) * qk.query_blocks;
     return head * (qk.packed_queries / kCtaQ + qk.batch) + sequence.query_start / kCtaQ + b;
   }
 
-  // Those of one head's queries, in whole tiles.
+  // The records of one head's queries, in whole tiles.
   DEVICE QueryRecord* records(int b, int head, const Sequence& sequence) const {
     return qk.at(gradients.record_region) + i64(first_query_tile(b, head, sequence)) * kTileTokens;
   }

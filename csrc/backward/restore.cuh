@@ -21,7 +21,7 @@ DEVICE void restore(const Octet<bfloat16> (&rotated)[2], const QueryFactors& fac
   const Octet<RotatedAs<QType>::Type> of_queries = {{own.x, own.y, own.z, own.w}};
   UNROLL
   for (int i = 0; i < 8; ++i) {
-    // Both are powers of two.
+    // The factors of Q and of K are powers of two.
     const float of_keys = __uint_as_float((254 - 5 << 23) - __float_as_uint(of_queries[i]));
     UNROLL
     for (int r = 0; r < 2; ++r)

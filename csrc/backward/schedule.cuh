@@ -78,7 +78,7 @@ struct RowBlock {
     return reinterpret_cast<const KTile&>(kPass == Pass::dv ? columns.dp.v : columns.scores.v);
   }
 
-  // For the block's tile of rows `own`.
+  // Where a tile of columns meets the block's tile of rows `own`.
   DEVICE TileInfo info(const Params& p, int own, Column column) const {
     const int row_tile = first_tile + own;
     const auto covered = Coverage(column.coverages >> 8 * own);

@@ -14,7 +14,7 @@ struct RowTerms {
   DEVICE RowTerms(const TileTerms& terms, int row) : of{terms.log_p[row], terms.log_p[row + 8]} {}
 };
 
-// Those of dP, as pairs. Only queries have offsets.
+// The terms of dP for a thread's two rows, as pairs. Only queries have offsets.
 struct DpTerms {
   u32 scales, offsets;
 
@@ -104,7 +104,7 @@ struct WeightPairs {
   u32 largest[2];
 
   WeightPairs() = default;
-  // They start as P.
+  // The weights start as P.
   template <Pass kPass>
   DEVICE WeightPairs(const Logits<kPass>& logits, const RowTerms& rows) {
     UNROLL
@@ -112,7 +112,7 @@ struct WeightPairs {
       pairs[i / 2] = ptx::pairs::pack(logits.p(rows, i), logits.p(rows, i + 1));
   }
 
-  // As Logits::quantize_p, under kHandsOverP.
+  // Takes the place of Logits::quantize_p under kHandsOverP.
   DEVICE Probabilities quantize_p(const TileTerms& columns) {
     UNROLL
     for (int i = 0; i < kScores; i += 2)

@@ -83,14 +83,14 @@ struct alignas(16) Sizes {
   DEVICE float& part(u32 first_key, int key, int part) {
     return parts[first_key / kGroupKeys % 2][part / kAtOnce][key][part % kAtOnce];
   }
-  // As bits, which order like the magnitudes, with NaN on top.
+  // A key's size as bits, which order like the magnitudes, with NaN on top.
   DEVICE u32 whole(u32 first_key, int key) {
     u32 size = 0;
     UNROLL
     for (int i = 0; i < kParts; ++i) size = max(size, __float_as_uint(part(first_key, key, i)));
     return size;
   }
-  // Where the parts are sums of squares instead: the largest key's. A whole warp calls this.
+  // Where the parts are sums of squares: the largest key's sum. A whole warp calls this.
   DEVICE float largest_sum(u32 first_key) {
     u32 most = 0;
     ROLLED
@@ -137,7 +137,7 @@ struct KeyScale {
     value = fmaxf(size * (1 / limit), floor);
   }
 
-  // As bfloat16, rounded so that no value exceeds the limit. NaN for a token that is not finite.
+  // The scale, rounded up so that no value exceeds the limit. NaN for a token that is not finite.
   DEVICE bfloat16 stored() const { return finite_or_nan(__float_as_uint(value) + 0xffff); }
   DEVICE bfloat16 stored_inverse() const {
     return finite_or_nan(__float_as_uint(ptx::flushed_reciprocal(value)));

@@ -18,7 +18,7 @@ DEVICE float token_size(const float (&x)[N], int r) {
   return across_lanes<MaxNan, 4>(ptx::max_nan(size[0], size[1]));
 }
 
-// The sum of its squares. That is infinite for a token so small that they could underflow.
+// The sum of a token's squares. It is infinite for a token so small that they could underflow.
 template <int N>
 DEVICE float token_square(const float (&x)[N], int r, float size) {
   float sum = size > 0 && size < 0x1p-50f ? infinity() : 0;

@@ -60,7 +60,7 @@ DEVICE void rotate(const Octet<T> (&tokens)[2], const u16* factors, float* x, u3
   }
 }
 
-// The same rotation of one token whose 32 channels lie in a warp's lanes.
+// Rotates one token whose 32 channels lie in a warp's lanes.
 DEVICE float rotate_across_lanes(float x) {
   UNROLL
   for (int bit = 1; bit < 32; bit *= 2)

@@ -21,7 +21,7 @@ DEVICE float unpack(u32 pair, int which) {
 DEVICE float clamp(float x, float limit) { return -max_nan(-max_nan(x, -limit), -limit); }
 DEVICE float clamp_finite(float x) { return clamp(x, kFloatMax); }
 
-// For values known to be in range.
+// Packs two values that are known to be in float16's range.
 DEVICE u32 pack_halves(float a, float b) {
   u32 y;
 #if TURING

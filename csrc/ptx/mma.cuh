@@ -54,7 +54,7 @@ DEVICE void mma(u32* d, const u32* a, const u32* b) {
   else MMA_WIDE("m16n8k16", "f32.f16.f16.f32");
 }
 
-// The same into float32, for operands of either 16-bit type.
+// d += a * b in float32, for operands of either 16-bit type.
 template <class T>
 DEVICE void mma_16_bit(float* d, const u32* a, const u32* b) {
 #define MMA_FLOAT(type)                                                      \

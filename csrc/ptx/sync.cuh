@@ -24,7 +24,7 @@ DEVICE void barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// The same for warps that reach it by different instructions.
+// barrier_sync for warps that reach the barrier at different instructions.
 DEVICE void barrier_sync_anywhere(int id, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -70,7 +70,7 @@ DEVICE void wgmma_fill(u32 (&d)[N], u32 address) {
   else WGMMA("m64n64k16.f32.f16.f16", 32, "%32, %32, 0, 1, 1, 0, 0", "l"(x));
 }
 
-// The same with a in four registers, for 64 columns: 32 words, or 16 of float16 pairs.
+// wgmma_shared with a in four registers, for 64 columns: 32 words, or 16 of float16 pairs.
 template <Format kFormat, bool kAdd, int N>
 DEVICE void wgmma_registers(u32 (&d)[N], const u32* a, u64 b) {
 #define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(kAdd))

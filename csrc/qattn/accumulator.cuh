@@ -124,7 +124,7 @@ struct OutputAccumulator<false> : RowSums {
   DEVICE float mean(int i) const { return o[i] * weight[row_of(i)] - offsets[row_of(i)]; }
 };
 
-// In float16. The tiles' weights add up to at most one `unit`, so the sum stays below the largest
+// O in float16. The tiles' weights add up to at most one `unit`, so the sum stays below the largest
 // product of a single tile, which fits.
 template <>
 struct OutputAccumulator<true> : RowSums {
@@ -144,7 +144,7 @@ struct OutputAccumulator<true> : RowSums {
     needs_rescale = __any_sync(kWholeWarp, mass[0] > unit[0] || mass[1] > unit[1]);
   }
 
-  DEVICE void add_sums(const Probabilities&) {}  // check_max() has
+  DEVICE void add_sums(const Probabilities&) {}  // check_max() has added them
   DEVICE void add_general(const Probabilities& p) { add_uncentred_sum(p); }
 
   DEVICE void begin_tile(const Probabilities&) {

@@ -45,7 +45,7 @@ struct CoarseKeys {
     for (int i = 0; i < kParked; ++i) local.o[i] = o[i];
     scale_scores(local.logits);
 
-    u32 columns = 0;  // a bit for each of this thread's that is coarse
+    u32 columns = 0;  // a bit for each of this thread's columns that is coarse
     UNROLL
     for (int i = 0; i < kScores; ++i)
       if (row_of(i) == 0) columns |= is_coarse(scales.k[i]) << i / 4 * 2 + i % 2;
@@ -60,8 +60,7 @@ struct CoarseKeys {
   }
 
  private:
-  // The blocks of 8 keys, and the parts of 32 channels, that are loaded at once, as registers
-  // allow.
+  // Registers limit the blocks of 8 keys, and the parts of 32 channels, that are loaded at once.
   static constexpr bool kLean = kAligned && kOnTensorCores<QType, KType>;
   static constexpr int kBlocks = kLean && kCtaK == 128 ? 2 : 1;
   static constexpr int kParts = !kLean ? 1 : kDim == 64 || kCtaK == 32 ? 2 : 4;

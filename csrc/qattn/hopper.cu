@@ -70,7 +70,7 @@ struct ValueProducts {
   }
 };
 
-// These have work done where it stands, which would otherwise be put off until its result is used.
+// Compiler barriers. Without them, the work on these values would sink to where they are next used.
 template <class T, int N>
 DEVICE void finish(T (&values)[N]) {
   UNROLL
@@ -139,14 +139,14 @@ struct Consumer {
     if (!PingPong::kLong) ping_pong.release();
   }
 
-  // Of these two, the first waits for the scores where turns are long, and the second elsewhere.
+  // end_long_turn waits for the scores where turns are long, and wait_for_scores elsewhere.
   DEVICE void end_long_turn(Scores& scores) const {
     if (PingPong::kLong) ptx::arithmetic_fence(), ptx::wgmma_wait<0>(scores), ping_pong.release();
   }
   static DEVICE void wait_for_scores(Scores& scores) {
     if (!PingPong::kLong) ptx::wgmma_wait<0>(scores);
   }
-  // Those of a boundary, which holds no keys.
+  // Waits for scores that were started on a boundary, which holds no keys.
   DEVICE void discard_scores(Scores& scores) const {
     end_long_turn(scores);
     wait_for_scores(scores);
@@ -176,15 +176,15 @@ struct Consumer {
         result.check_max(probabilities);
       } else {
         const TileMask mask(p, rows, row(), StageInfo::place(flags, shared.info[stage].first_key));
-        const u32 obstacles = softmax.obstacles(mask.place);
-        if (obstacles == GroupScales::kByValue) {
+        const u32 warp_flags = softmax.flags_of_warp(mask.place);
+        if (warp_flags == GroupScales::kByValue) {
           wait_for_scores(scores), add_missing_bias(scores);
           mask.apply(scores);
           probabilities = softmax.by_value<false>(scores);
           result.check_max(probabilities);
         } else {
           wait_for_scores(scores), add_missing_bias(scores);
-          probabilities = softmax.general(scores, mask, obstacles, result.o);
+          probabilities = softmax.general(scores, mask, warp_flags, result.o);
           result.check_max(probabilities);
           result.add_general(probabilities);
         }

@@ -43,8 +43,7 @@ struct PlainSoftmax {
     u32 slope[kGroups][2], start[kGroups][2];
     UNROLL
     for (int r = 0; r < 2; ++r) {
-      // A slope has few bits, so each group's line goes through the exact logit of its largest
-      // score.
+      // A slope has few bits, so a group's line goes through its largest score's exact logit.
       int largest[kGroups];
       float logit[kGroups], top = 0;
       UNROLL

@@ -128,7 +128,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     rows.quantize(own.rows.channels(p).q, p.scale, q, row(f), q_scales[f]);
     q_norm = ptx::max_nan(q_norm, rows.norm);
   }
-  // The same in all lanes, it can stay in a uniform register.
+  // A norm that is the same in all lanes can stay in a uniform register.
   if (kLinear) q_norm = __uint_as_float(ptx::warp_max(__float_as_uint(q_norm)));
   __syncthreads();
   Queries queries(q, row(0));
@@ -193,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
         const TileMask mask(p, work.rows, row(f), place);
         add_missing_bias(scores[f]);
         probabilities[f] =
-            softmax[f].general(scores[f], mask, softmax[f].obstacles(place), results[f].o);
+            softmax[f].general(scores[f], mask, softmax[f].flags_of_warp(place), results[f].o);
         results[f].check_max(probabilities[f]);
         results[f].add_general(probabilities[f]);
       }

@@ -21,7 +21,7 @@ struct Probabilities {
   // This thread's share of the unrounded weights, over exp2(tile_max) / kPLimit.
   float tile_sum[2], uncentred_sum[2] = {};  // of all keys, and of those whose V kept its mean
 
-  // Of this thread's integer P in one row.
+  // The sum of this thread's integer P in one row.
   DEVICE u32 rounded_sum(int r) const {
     u32 sum = 0;
     UNROLL
@@ -135,7 +135,7 @@ struct Softmax {
     return (flags() != 0) | has_coarse_group() | place.masked();
   }
 
-  // Those of GroupScales, for K in the low half and V in the high one.
+  // The flags of all groups, for K in the low half and V in the high one.
   DEVICE u32 flags() const {
     u32 all = 0;
     UNROLL
@@ -143,7 +143,7 @@ struct Softmax {
     return all;
   }
 
-  // As CoarseKeys::any(), for groups that share a scale and for this thread's rows.
+  // Whether a group that shares a scale is coarse for this thread's rows.
   DEVICE bool has_coarse_group() const {
     float largest = scales.group[0].load().k;
     UNROLL
@@ -152,7 +152,7 @@ struct Softmax {
   }
 
   // What keeps the whole warp off by_group, as flags of GroupScales.
-  DEVICE u32 obstacles(const TilePlace& place) const {
+  DEVICE u32 flags_of_warp(const TilePlace& place) const {
     const u32 both = flags(), needs_by_key = has_coarse_group() || place.adds_bias();
     return ptx::warp_or((both | both >> 16) & 0xffff | needs_by_key * GroupScales::kByKey);
   }
@@ -160,12 +160,13 @@ struct Softmax {
   // Any tile. It works out the factors again, as holding them would take by_key's registers.
   // Coarse keys borrow those of the output accumulator `o`, and leave it as it was.
   template <class Sums>
-  DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 obstacles, Sums& o) const {
-    if (obstacles & GroupScales::kByKey) return by_key(scores, mask, o);
+  DEVICE Probabilities general(Scores& scores, const TileMask& mask, u32 warp_flags,
+                               Sums& o) const {
+    if (warp_flags & GroupScales::kByKey) return by_key(scores, mask, o);
     const Softmax again(scales, q_scale);
     mask.apply(scores);
-    if (obstacles) return again.by_value<true>(scores);
-    // As AuraFlow's eight register tokens leave the last tile.
+    if (warp_flags) return again.by_value<true>(scores);
+    // The last tile may end in its first group, as AuraFlow's eight register tokens make it.
     if (kGroups > 2 && mask.place.one_group) return again.by_group<1>(scores);
     return again.by_group(scores);
   }

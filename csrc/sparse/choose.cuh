@@ -36,7 +36,7 @@ struct TileGrid {
   }
 };
 
-// In base 2, of finite arguments.
+// The logarithm of a sum of exponentials, in base 2, for finite arguments.
 struct LogSumExp {
   DEVICE float operator()(float a, float b) const {
     return fmaxf(a, b) + ptx::log2(1 + ptx::exp2(-fabsf(a - b)));
