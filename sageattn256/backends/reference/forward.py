@@ -89,26 +89,23 @@ def attend(
     of_mean = (q * k_mean[:, :, None]).sum(-1, keepdim=True)
     largest_q_scale = largest_in_fragment(q_scale)
     coarse_scale = recipe.coarse_scale(head_dim, precision.qk)
+    by_key = k_scale, v_scale.nan_to_num(0), uncentred
 
     softmax = OnlineSoftmax(q.shape, q.device, precision)
     for first in range(0, k.shape[2], KEY_TILE):
         tile = slice(first, first + KEY_TILE)
-        scores = q8 @ k8[:, :, None, tile].mT
-        logits = scores * k_scale[:, :, None, None, tile] * (q_scale * scale)
-        coarse = largest_q_scale * k_scale[:, :, None, None, tile] * abs(scale) > coarse_scale
+        of_k, of_v, kept_mean = (x[:, :, None, None, tile] for x in by_key)
+        logits = (q8 @ k8[:, :, None, tile].mT) * of_k * (q_scale * scale)
+        coarse = largest_q_scale * of_k * abs(scale) > coarse_scale
         if may_hold(coarse):  # these logits come from the inputs
             exact = (q @ k[:, :, None, tile].mT - of_mean) * scale + 0 * q_scale
             logits = exact.where(coarse, logits)
-        logits = masks.apply(logits, tile)
-        of_keys = [x[:, :, None, None, tile] for x in (v_scale.nan_to_num(0), uncentred)]
         linear = None
         if precision.softmax == "linear" and logits.shape[-1] == KEY_TILE:
-            unusual = coarse | of_keys[1] | (masks.apply(torch.zeros_like(logits), tile) != 0)
-            queries, keys = q8 * (q_scale * scale), k8[:, :, None, tile]
-            linear = takes_linear_softmax(
-                queries, keys, k_scale[:, :, None, None, tile], of_keys[0], unusual, group
-            )
-        softmax.add(logits, v8[:, :, None, tile], *of_keys, linear)
+            unusual = coarse | kept_mean | (masks.apply(torch.zeros_like(logits), tile) != 0)
+            rounded = q8 * (q_scale * scale), k8[:, :, None, tile]
+            linear = takes_linear_softmax(*rounded, of_k, of_v, unusual, group)
+        softmax.add(masks.apply(logits, tile), v8[:, :, None, tile], of_v, kept_mean, linear)
 
     o, centred_share, lse = softmax.result()
     out = o * v_spread[:, :, None] + centred_share * v_mean[:, :, None]
