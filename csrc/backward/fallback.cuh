@@ -196,7 +196,9 @@ DEVICE void add_weighted(float (&sums)[kDim / 2], const StepScores& weights,
       scaled[i].add_tokens(product, made_finite(columns[0][i]));
     UNROLL
     for (int i = 0; i < 16; ++i) sums[channel / 2 + i] += product[i] * size[row_of(i)];
-    ptx::schedule_fence();
+    // The later channels' loads must not start so early that they spill.
+    if (kDim == 256) ptx::end_block(ptx::shared_address(&rows.block));
+    else ptx::schedule_fence();
   }
 }
 
