@@ -1,8 +1,11 @@
+from unittest import mock
+
 import pytest
 import torch
 from fake_gpu import fake_gpu  # noqa: F401
 
 from sageattn256 import router
+from sageattn256.integrations.diffusers.hooks import Interception
 
 
 class RootIsNoPackage:
@@ -35,3 +38,18 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_remembered_routes():
     router.forget()
+
+
+@pytest.fixture(autouse=True)
+def no_patch_outlives_its_test():
+    """A patch holds torch's name for attention until it is undone, which later tests would see."""
+    made, initialize = [], Interception.__init__
+
+    def remembered(self, *arguments):
+        initialize(self, *arguments)
+        made.append(self)
+
+    with mock.patch.object(Interception, "__init__", remembered):
+        yield
+    for each in reversed(made):
+        each.undo()
