@@ -119,8 +119,8 @@ DEVICE void store_gradient(const BackwardParams& p, const RowBlock<kPass>& block
   for (int r = 0; r < 2; ++r)
     if constexpr (kOfQueries) d_lse[r] = finish_query(p, block, tile, row, sum, r);
 
-  UNROLL
-  for (int first = 0; first < kDim; first += 32) {
+  // With this in its body, NVRTC 12.6 would leave the loop rolled, and the sum in local memory.
+  auto store_part = [&](int first) {
     const int channel = first + 4 * first_column();
     Octet<bfloat16> rotated[2];  // whose rounding is a tenth of that of the products
     auto value = [&](int i) { return nan_on_overflow<bfloat16>(sum[first / 2 + i]); };
@@ -136,5 +136,7 @@ DEVICE void store_gradient(const BackwardParams& p, const RowBlock<kPass>& block
       for (int i = 0; kOfQueries && i < 8; ++i) x[r][i] += d_lse[r] * mean[i];
       to[r].store(channel, x[r], factor);
     }
-  }
+  };
+  UNROLL
+  for (int first = 0; first < kDim; first += 32) store_part(first);
 }
