@@ -79,7 +79,14 @@ class Problem:
     block_mask: Operand | None = None  # expanded to (batch, heads, query blocks, key blocks)
     block_size: tuple[int, int] = (0, 0)  # its queries and keys, in multiples of 64
     density: float | None = None  # below 1
+    max_error: float | None = None  # in (0, 1), and never beside a density
+    may_be_linear: bool = False  # the budget chooses the softmax, whatever the precision says
     dense_tokens: range = range(0)
+
+    @property
+    def selects(self) -> bool:
+        """Whether the call chooses its own blocks, under a density or a budget."""
+        return self.density is not None or self.max_error is not None
 
     @property
     def heads(self) -> int:
@@ -125,6 +132,9 @@ class Tensors(NamedTuple):
     query_starts: Tensor | None = None  # contiguous int32 (batch + 1), for packed sequences
     key_starts: Tensor | None = None
     block_mask: Tensor | None = None
+    # Contiguous float32 (batch, heads, 2), which a call with `max_error` fills with each head's
+    # density and its estimated relative error, rounding included
+    found: Tensor | None = None
 
 
 Launch = Callable[[Tensors], None]

@@ -35,6 +35,7 @@ class Arguments(NamedTuple):
     block_q: int = 0  # the queries and keys of one of its blocks
     block_k: int = 0
     density: float | None = None  # never beside a block mask
+    max_error: float | None = None  # never beside either
     dense_start: int | None = 0  # the ends of `dense_tokens`, as in a slice
     dense_stop: int | None = 0
 

@@ -28,6 +28,7 @@ def sageattn(
     block_mask: Tensor | None = ...,
     block_size: tuple[int, int] | int = ...,
     density: float | None = ...,
+    max_error: float | None = ...,
     dense_tokens: slice | None = ...,
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
@@ -51,6 +52,7 @@ def sageattn(
     block_mask: Tensor | None = ...,
     block_size: tuple[int, int] | int = ...,
     density: float | None = ...,
+    max_error: float | None = ...,
     dense_tokens: slice | None = ...,
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
@@ -74,6 +76,7 @@ def sageattn(
     block_mask: Tensor | None = ...,
     block_size: tuple[int, int] | int = ...,
     density: float | None = ...,
+    max_error: float | None = ...,
     dense_tokens: slice | None = ...,
     pv_accum_dtype: str | None = ...,
     pv_dtype: str | None = ...,
@@ -96,6 +99,7 @@ def sageattn(
     block_mask: Tensor | None = None,
     block_size: tuple[int, int] | int = BLOCK_SIZE,
     density: float | None = None,
+    max_error: float | None = None,
     dense_tokens: slice | None = None,
     pv_accum_dtype: str | None = None,
     pv_dtype: str | None = None,
@@ -119,12 +123,15 @@ def sageattn(
         block_size: the queries and keys of one such block, in multiples of 64.
         density: for self-attention, the share of the pairs that is computed in full. The others
             are approximated from pooled keys.
-        dense_tokens: with `density`, tokens that are computed in full as queries and as keys.
+        max_error: in place of `density`, a relative L2 error such as 0.03. Each head gets the
+            lowest density that a sample of its queries shows to keep to it, rounding included.
+        dense_tokens: with either, tokens that are computed in full as queries and as keys.
         pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".
         softmax: "exact" (default), or "linear", which is faster and errs more. It needs the
-            default formats and a backend other than "triton", and gives no gradients.
+            default formats and a backend other than "triton", and gives no gradients. With
+            `max_error`, the default is the linear one where the budget has room for it.
         backend: "hopper", "mma", "triton" or "reference"; the device's best by default.
         out: where the result goes, with q's shape and dtype. It may be q itself, and must share
             no other element with an input. The call then gives no gradients.
@@ -144,8 +151,10 @@ def sageattn(
     if sm_scale is not None and type(sm_scale) is not float:
         sm_scale = _as_scale(sm_scale)
     sparse = {}
-    if not (block_mask is density is dense_tokens is None and block_size == BLOCK_SIZE):
-        sparse = check_sparse(block_mask, block_size, density, dense_tokens)
+    if not (
+        block_mask is density is max_error is dense_tokens is None and block_size == BLOCK_SIZE
+    ):
+        sparse = check_sparse(block_mask, block_size, density, max_error, dense_tokens)
     call = Arguments(
         q,
         k,

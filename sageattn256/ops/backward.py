@@ -14,6 +14,7 @@ from ..utils.torch_private import is_in_func_transform
 from ..utils.tracing import replaced
 from . import checks, forward
 from .arguments import PACKED, SCHEMA, Arguments, Signature, signature_of
+from .sparse import shown_selection
 
 
 def needs_gradient(name: str, x: Tensor) -> bool:
@@ -57,8 +58,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     call = Arguments(*inputs)
     if call.mask is not None and call.mask.requires_grad:
         raise _refusal("attn_mask requires a gradient")
-    if call.density is not None:
-        raise _refusal(f"an input requires a gradient through density={call.density}")
+    if given := shown_selection(call.density, call.max_error):
+        raise _refusal(f"an input requires a gradient through {given}")
     backends.check_backward(*forward.select(call, call.q.device))
     tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
     ctx.save_for_backward(*output, *map(_kept, tensors.values()))

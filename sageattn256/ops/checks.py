@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..core.problem import Operand, Problem
-from ..core.recipe import HEAD_DIMS
+from ..core.recipe import HEAD_DIMS, LINEAR, resolve
 from ..errors import UnsupportedError
 from .arguments import PACKED, Arguments, Signature, signature_of
+from .sparse import shown_selection
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 MAX_HEAD_DIM = HEAD_DIMS[-1]
@@ -173,7 +174,7 @@ def problem_of(call: Arguments | Signature) -> Problem | None:
 
 
 def _sparsity(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> dict[str, Any]:
-    """The fields of Problem for a block mask or a density. All is HND; `mask` is expanded."""
+    """The fields of Problem for a sparse call. All is HND; `mask` is expanded."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     if (block_mask := call.block_mask) is not None:
         rows, columns = call.block_q, call.block_k
@@ -182,7 +183,7 @@ def _sparsity(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> dic
             raise ValueError(f"block_mask must be bool, got {block_mask.dtype}")
         check_mask_shape(block_mask, blocks, "block_mask", "query blocks, key blocks")
         return {"block_mask": Operand.of(block_mask.expand(blocks)), "block_size": (rows, columns)}
-    if call.density is None:
+    if not (given := shown_selection(call.density, call.max_error)):
         return {}
 
     unsuitable = None
@@ -194,12 +195,23 @@ def _sparsity(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> dic
         unsuitable = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
     if unsuitable:
         raise UnsupportedError(
-            f"density={call.density} needs self-attention with no mask but a bool one of shape "
+            f"{given} needs self-attention with no mask but a bool one of shape "
             f"(batch, 1, 1, keys); got {unsuitable}",
             "density outside plain self-attention",
         )
     dense_tokens = range(keys)[call.dense_start : call.dense_stop]
-    return {"density": call.density, "dense_tokens": dense_tokens or range(0)}
+    return {
+        "density": call.density,
+        "max_error": call.max_error,
+        "may_be_linear": call.max_error is not None and _leaves_softmax_open(call),
+        "dense_tokens": dense_tokens or range(0),
+    }
+
+
+def _leaves_softmax_open(call: Arguments) -> bool:
+    """Whether the caller names no softmax, and no format that rules the linear one out."""
+    formats = call.qk_dtype, call.pv_dtype, call.pv_accum_dtype
+    return call.softmax is None and resolve(*formats, "linear", has_fp8=False) == LINEAR
 
 
 def gradient_problem_of(

@@ -16,10 +16,12 @@ from . import checks
 from .arguments import PACKED, SCHEMA, Arguments, Signature, signature_of
 
 
-def run(call: Arguments, out: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def run(
+    call: Arguments, out: Tensor | None = None, found: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Attend over real tensors. A call like an earlier one skips every check.
 
-    An `out` must be as `Tensors` describes it, which in_place.py sees to.
+    `out` and `found` must be as `Tensors` describes them. For `out`, in_place.py sees to that.
     """
     q, packed = call.q, call.layout == PACKED
     if packed:
@@ -35,7 +37,7 @@ def run(call: Arguments, out: Tensor | None = None) -> tuple[Tensor, Tensor | No
         if lse is not None:
             lse.fill_(-math.inf)
     if launch is not None:
-        launch(tensors_of(call, out, lse))
+        launch(tensors_of(call, out, lse, found))
     if packed and keeps_queries:
         out.masked_fill_(_sees_no_key(call)[:, None, None], 0)
     if packed and _is_capturing(q):  # a replay cannot raise, so it gives NaN in place of the error
@@ -63,9 +65,11 @@ def select(call: Arguments, device: torch.device) -> tuple[str, Precision]:
     return backends.select(device, call.backend, *formats, call.softmax)
 
 
-def tensors_of(call: Arguments, out: Tensor, lse: Tensor | None) -> Tensors:
-    q, k, v, mask = call.q, call.k, call.v, call.mask
-    return Tensors(q, k, v, out, lse, mask, call.query_starts, call.key_starts, call.block_mask)
+def tensors_of(
+    call: Arguments, out: Tensor, lse: Tensor | None, found: Tensor | None = None
+) -> Tensors:
+    starts = call.query_starts, call.key_starts
+    return Tensors(call.q, call.k, call.v, out, lse, call.mask, *starts, call.block_mask, found)
 
 
 def with_starts_on_device(call: Arguments) -> Arguments:

@@ -1,4 +1,4 @@
-"""`block_mask` and `density`: from `sageattn`'s arguments to the operator's."""
+"""`block_mask`, `density` and `max_error`: from `sageattn`'s arguments to the operator's."""
 
 from numbers import Integral, Real
 from typing import Any
@@ -12,35 +12,55 @@ _SMALLEST_TILE = 64  # the kernels skip whole tiles, so those must divide the bl
 
 
 def check_sparse(
-    block_mask: Any, block_size: Any, density: Any, dense_tokens: Any
+    block_mask: Any, block_size: Any, density: Any, max_error: Any, dense_tokens: Any
 ) -> dict[str, Any]:
     """The fields of `Arguments` for a sparse call, and none for a dense one."""
     block_size = _block_size(block_size)
     if block_mask is None and block_size != BLOCK_SIZE:
         raise ValueError(f"block_size={block_size} describes a block_mask, but there is none")
-    if density is None and dense_tokens is not None:
-        raise ValueError(f"dense_tokens={dense_tokens} needs a density, but there is none")
-    if density is not None:
-        check_density(density)
+    if density is None and max_error is None and dense_tokens is not None:
+        raise ValueError(f"dense_tokens={dense_tokens} needs a density or a max_error")
+    density, max_error = check_selection(density, max_error)
     start, stop = (0, 0) if dense_tokens is None else span_of(dense_tokens)
     if block_mask is None:
-        if density is None or density == 1:
+        if density is None and max_error is None:
             return {}
-        return {"density": float(density), "dense_start": start, "dense_stop": stop}
+        return dict(density=density, max_error=max_error, dense_start=start, dense_stop=stop)
     if not isinstance(block_mask, Tensor):
         raise TypeError(f"block_mask must be a tensor, got {block_mask!r}")
-    if density is not None and density != 1:
-        raise ValueError(f"density={density} chooses its own blocks, so it takes no block_mask")
+    if given := shown_selection(density, max_error):
+        raise ValueError(f"{given} chooses its own blocks, so it takes no block_mask")
     if dense_tokens is not None:
         raise ValueError(f"dense_tokens={dense_tokens} does not change a block_mask: set it there")
     return {"block_mask": block_mask, "block_q": block_size[0], "block_k": block_size[1]}
 
 
-def check_density(density: Any) -> None:
-    if not isinstance(density, Real) or isinstance(density, bool):
-        raise TypeError(f"density must be a number, got {density!r}")
-    if not 0 < float(density) <= 1:
-        raise ValueError(f"density must be above 0 and at most 1, got {density!r}")
+def check_selection(density: Any, max_error: Any = None) -> tuple[float | None, float | None]:
+    """Both as floats, of which at most one is set. A density of 1 is dense, and becomes None."""
+    for name, value in (("density", density), ("max_error", max_error)):
+        if value is not None and (not isinstance(value, Real) or isinstance(value, bool)):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+    if max_error is None:
+        if density is not None and not 0 < float(density) <= 1:
+            raise ValueError(f"density must be above 0 and at most 1, got {density!r}")
+        return None if density is None or density == 1 else float(density), None
+    if not 0 < float(max_error) < 1:
+        raise ValueError(
+            f"max_error must be above 0 and below 1, as in 0.03 for 3%; got {max_error!r}"
+        )
+    if density is not None:
+        raise ValueError(
+            f"max_error={max_error} finds each head's density, so density={density} would do "
+            "nothing; pass one or the other"
+        )
+    return None, float(max_error)
+
+
+def shown_selection(density: float | None, max_error: float | None) -> str:
+    """The argument that makes a call choose its own blocks, for a message. Empty if none does."""
+    if max_error is not None:
+        return f"max_error={max_error}"
+    return "" if density is None else f"density={density}"
 
 
 def _block_size(value: Any) -> tuple[int, int]:

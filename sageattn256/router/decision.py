@@ -50,9 +50,11 @@ def decide(work: Workload, request: Request, target: Target, timing: Timing | No
     if route.reason is not None:
         return route
     detail = f"{target.backend} {target.precision}" + ", exact softmax" * target.lacks_linear
-    if route.sparse:
+    if route.sparse and request.max_error is not None:
+        detail += f", max_error {request.max_error}"
+    elif route.sparse:
         detail += f", density {request.density}"
-    elif request.density is not None:
+    elif request.selects():
         detail += f", dense: {why_dense(work, request, target) or 'sparse is no faster'}"
     return replaced(route, detail=detail, lacks_linear=target.lacks_linear)
 
@@ -65,9 +67,12 @@ def _choose(work: Workload, request: Request, target: Target, timing: Timing | N
         return Route(work.refusal, refused=True)
     if pointless is not None:
         return Route(pointless, settled=not request.strict)
-    density = None if why_dense(work, request, target) else request.density
+    selects = request.selects() and not why_dense(work, request, target)
     if request.always:
-        return Route(sparse=density is not None)
+        return Route(sparse=selects)
+    density = request.density if selects else None
+    if selects and density is None and tables.SPARSE.met_by(work):
+        return Route(sparse=True)
 
     # A profile's choice was itself timed. It yields only to a timing that shows a clear loss.
     if timing is None:
@@ -85,8 +90,8 @@ def _choose(work: Workload, request: Request, target: Target, timing: Timing | N
 
 
 def why_dense(work: Workload, request: Request, target: Target) -> str | None:
-    """Why a call cannot take the density that is asked for, if one is and it cannot."""
-    if request.density is None:
+    """Why a call cannot be sparse, if that is asked for and it cannot."""
+    if not request.selects():
         return None
     if request.return_lse:  # a chunk's queries meet other chunks' keys, which share no order
         return "ring attention"

@@ -15,7 +15,7 @@ from ..utils.tracing import replaced
 from . import measure, run, sdpa, stats, store
 from .decision import Route
 from .measure import Baseline
-from .request import Caller, Request, with_softmax
+from .request import Caller, Request, as_dense, with_softmax
 from .routes import find_route
 from .stats import KEPT, LEFT, QUANTIZED, REFUSED, Outcome, Stats
 
@@ -143,8 +143,8 @@ def _memo(*key: Hashable) -> _Memo:
 def _run(
     route: Route, request: Request, tensors: sdpa.Tensors, causal: bool, scale: float | None
 ) -> Any:
-    if request.density is not None and not route.sparse:
-        request = replaced(request, density=None)
+    if request.selects() and not route.sparse:
+        request = as_dense(request)
     if route.lacks_linear:
         request = with_softmax(request, None)
     return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout)

@@ -4,9 +4,9 @@ from collections.abc import Container
 from typing import Any
 
 from ..core.recipe import check_options
-from ..ops.sparse import check_density
+from ..ops.sparse import check_selection, shown_selection
 from ..profile import Profile
-from .request import NO_TOKENS, Options, Request, Span, options_for
+from .request import NO_TOKENS, Options, Request, Span, as_dense, options_for
 from .steps import DENSE, ORDINARY, Steps
 
 CHOSEN_BLOCK = "in exact_blocks"
@@ -21,6 +21,7 @@ class Policy:
         exact_blocks: Container[str] = (),
         profile: Profile | None = None,
         density: float | None = None,
+        max_error: float | None = None,
         **options: Any,
     ) -> None:
         flags = {name: options.pop(name, False) for name in ("always", "strict", "train")}
@@ -35,14 +36,15 @@ class Policy:
                 raise _beside_a_profile("precision", f"{name}={choice!r}")
         check_options(**options)
         densities = {} if profile is None else profile.densities
-        if densities and density is not None:
-            raise _beside_a_profile("density", f"density={density}")
+        if densities and (given := shown_selection(density, max_error)):
+            raise _beside_a_profile("density", given)
+        density, max_error = check_selection(density, max_error)
         self.steps, self.exact_blocks, self.profile = steps, exact_blocks, profile
-        self._request = Request(Options(**options), density=_below_1(density), **flags)
-        self.sparse = bool(densities or self._request.density)
+        self._request = Request(Options(**options), density=density, max_error=max_error, **flags)
+        self.sparse = bool(densities) or self._request.selects()
         counted = ", ".join(f"{name}={count}" for name, count in vars(steps).items() if count)
         if flags["train"] and (counted or self.sparse):
-            given = counted or (f"density={density}" if density else "a profile with densities")
+            given = counted or shown_selection(density, max_error) or "a profile with densities"
             raise ValueError(f"train=True has neither steps nor sparse gradients, got {given}")
 
     def request(
@@ -61,21 +63,13 @@ class Policy:
                 return Request(keep_exact=why_exact)
             options = options_for(precision, request.options.backend)
             options = options._replace(softmax=request.options.softmax or precision.softmax)
-            density = _below_1(self.profile.densities.get(name, request.density))
+            density, _ = check_selection(self.profile.densities.get(name, request.density))
             request = request._replace(options=options, tuned=True, density=density)
-        if request.density is None:
+        if not request.selects():
             return request  # layers that share one object find their route sooner
         if phase == DENSE:
-            return request._replace(density=None)
+            return as_dense(request)
         return request._replace(dense_tokens=dense_tokens)
-
-
-def _below_1(density: float | None) -> float | None:
-    """The density as a float, or None where it asks for dense attention."""
-    if density is None:
-        return None
-    check_density(density)
-    return None if density == 1 else float(density)
 
 
 def _beside_a_profile(what: str, given: str) -> ValueError:

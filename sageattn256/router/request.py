@@ -34,6 +34,15 @@ class Request(NamedTuple):
     return_lse: bool = False
     density: float | None = None  # below 1
     dense_tokens: Span = NO_TOKENS
+    max_error: float | None = None  # never beside a density
+
+    def selects(self) -> bool:
+        """Whether it asks for sparse attention, by a density or a budget."""
+        return self.density is not None or self.max_error is not None
+
+
+def as_dense(request: Request) -> Request:
+    return replaced(request, density=None, max_error=None)
 
 
 def with_softmax(request: Request, softmax: str | None) -> Request:

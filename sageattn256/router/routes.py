@@ -14,7 +14,7 @@ from ..utils.tracing import replaced
 from . import measure, run, samples, sdpa
 from .decision import Route, Timing, decide
 from .measure import TORCH, Baseline
-from .request import NO_TOKENS, Options, Request, with_softmax
+from .request import NO_TOKENS, Options, Request, as_dense, with_softmax
 from .workload import Target, Workload, find_target, workload_of
 
 MATH_ONLY = "only torch's math kernel is enabled"
@@ -60,8 +60,8 @@ def find_route(
         route = decide(work, request, target, None if timing is None else Timing(*timing))
     runs_kernels = failure is None and route.reason is None and target.capability is not None
     if runs_kernels and (traced or request.train):
-        density = request.density if route.sparse else None
-        failure = _trial(small, _fields(replaced(request, density=density, return_lse=False)))
+        tried = request if route.sparse else as_dense(request)
+        failure = _trial(small, _fields(replaced(tried, return_lse=False)))
     return replaced(route, layout=layout) if failure is None else Route(failure, refused=True)
 
 

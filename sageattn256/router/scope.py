@@ -144,7 +144,7 @@ def claim_call() -> tuple[Caller | None, Callable[..., Any] | None]:
         # A recomputation finds the layer only if the checkpoint began outside it.
         if state["checkpoint"] is not None and state["checkpoint"] != _checkpoint():
             return caller._replace(request=Request(keep_exact=INNER_CHECKPOINT)), None
-    if caller.request.density is not None and caller.request.dense_tokens == NO_TOKENS:
+    if caller.request.selects() and caller.request.dense_tokens == NO_TOKENS:
         caller = replaced(caller, request=replaced(caller.request, dense_tokens=thread.text))
     return caller, handler
 

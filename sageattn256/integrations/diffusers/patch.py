@@ -136,6 +136,7 @@ def patch_diffusers(
     exact_first_steps: int = 0,
     exact_last_steps: int = 0,
     exact_blocks: str | None = None,
+    max_error: float | None = None,
     density: float | None = None,
     dense_first_steps: int | None = None,
     dense_tokens: slice | None = None,
@@ -152,9 +153,9 @@ def patch_diffusers(
         profile: each layer's precision from `tune`, or the path of a saved one.
         exact_first_steps, exact_last_steps: steps of each generation that stay exact.
         exact_blocks: blocks that stay exact, as in "0, 47-49" or "single_transformer_blocks.3".
-        density: as in `sageattn`, for self-attention where that is faster.
-        dense_first_steps: steps of each generation without it; the first fifth by default.
-        dense_tokens: tokens that are computed in full under a density; the text by default.
+        max_error, density: as in `sageattn`, for calls that are long enough to gain.
+        dense_first_steps: steps of each generation without them; the first fifth by default.
+        dense_tokens: tokens that are computed in full under them; the text by default.
         train: also quantize calls that need gradients, where forward plus backward is faster.
         sageattn_options: `backend`, `qk_dtype`, `pv_dtype`, `pv_accum_dtype` and `softmax` of
             `sageattn`. A call that cannot have the linear softmax gets the exact one.
@@ -165,10 +166,10 @@ def patch_diffusers(
     steps = Steps(exact_first_steps, exact_last_steps, dense_first_steps)
     blocks = () if exact_blocks is None else Blocks(exact_blocks, models)
     flags = {"always": always, "strict": strict, "train": train}
-    policy = Policy(steps, blocks, profile, density, **flags, **sageattn_options)
+    policy = Policy(steps, blocks, profile, density, max_error, **flags, **sageattn_options)
     if profile is not None:
         profile.check(models)
     for name, given in (("dense_first_steps", dense_first_steps), ("dense_tokens", dense_tokens)):
         if given is not None and density is None and not policy.sparse:
-            raise ValueError(f"{name}={given} needs a density")
+            raise ValueError(f"{name}={given} needs a density or a max_error")
     return Patch(pipe, policy, None if dense_tokens is None else span_of(dense_tokens))
