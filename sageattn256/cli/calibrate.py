@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     if reason := cache.why_unwritable():
-        raise CommandError(f"nothing could be kept, since {reason}; {cache.HINT}")
+        raise CommandError(f"nothing could be kept, since {reason}; {cache.hint()}")
     versions = f"sageattn256 {__version__}, torch {torch.__version__}, {nvrtc.identity()}"
     print(f"{fingerprint.gpu(device)}, {versions}", flush=True)
     failed = False

@@ -1,6 +1,7 @@
 """The disk cache: compiled kernels, and what was measured about them on this machine.
 
 A missing or damaged entry is made again. A timing may then come out otherwise, and change a route.
+A frozen cache is only read, and what it lacks is not made: see docs/deploying.md.
 """
 
 import hashlib
@@ -10,9 +11,11 @@ import uuid
 from functools import cache
 from pathlib import Path
 
+from ..errors import KernelError
+from ..utils.environment import is_on
 from ..utils.files import InUseError, replacing
 
-HINT = "set SAGEATTN256_CACHE in the environment to a folder that you can write"
+FROZEN = "SAGEATTN256_FROZEN"
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # The cache where there is no home: a path that cannot be created. A shared temporary folder would
@@ -28,8 +31,30 @@ def directory() -> Path:
         return _NOWHERE
 
 
+def is_frozen() -> bool:
+    return is_on(FROZEN, default=False)
+
+
+def refuse_if_frozen(missing: str) -> None:
+    """Raise KernelError in place of making an entry that a frozen cache lacks."""
+    if is_frozen():
+        raise KernelError(
+            f"{FROZEN} is 1, and {directory()} has no {missing}. To add it, make such a call"
+            f" without {FROZEN}, on this model of GPU and with the same packages"
+        )
+
+
+def hint() -> str:
+    """How to get a cache that can be written."""
+    if is_frozen():
+        return f"unset {FROZEN}"
+    return "set SAGEATTN256_CACHE in the environment to a folder that you can write"
+
+
 def why_unwritable() -> str | None:
     """Why nothing can be stored, if so."""
+    if is_frozen():
+        return f"{FROZEN} is 1"
     folder = directory()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -54,7 +79,7 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     """Store under the key. Other processes see all of it or none."""
-    if read(key) == content:  # another process was first, and may be reading it by now
+    if is_frozen() or read(key) == content:  # another process was first, and may be reading it
         return
     folder = directory()
     try:
@@ -77,5 +102,5 @@ def _warn_once(folder: Path, cause: str | None) -> None:
         "cannot write kernels to %s (%s), so each process compiles them again; %s",
         folder,
         cause,
-        HINT,
+        hint(),
     )

@@ -89,6 +89,7 @@ def build(name: str, target: str, defines: Sequence[str]) -> Binary:
     if stored := disk.read(key):
         log, _, cubin = stored.partition(b"\0")
         return Binary(cubin, log.decode())
+    disk.refuse_if_frozen(f"build of {name} for this kind of call")
     binary = _compile(name, options)
     disk.write(key, binary.log.encode() + b"\0" + binary.cubin)
     return binary

@@ -43,7 +43,7 @@ def store(device: torch.device, calibration: Calibration) -> None:
     disk.write(_key(device), json.dumps(entries).encode())
     stored.cache_clear()
     if stored(device) != calibration:
-        raise OSError(f"cannot store a calibration in {disk.directory()}; {disk.HINT}")
+        raise OSError(f"cannot store a calibration in {disk.directory()}; {disk.hint()}")
 
 
 def spell(kernels: Iterable[Kernel]) -> str:

@@ -83,8 +83,7 @@ def require(subject: Subject, problem: Problem) -> None:
 
 def stored(device: torch.device) -> list[Verdict]:
     """The latest verdicts on this machine's kernels."""
-    paths = disk.directory().glob(f"{_prefix(device)}*")
-    return sorted(filter(None, (_read(path.name) for path in paths)), key=str)
+    return _stored(f"{_prefix(device)}*")
 
 
 def find_fault(subject: Subject, kind: Kind, device: torch.device) -> str | None:
@@ -121,13 +120,23 @@ def _is_compiled(device: torch.device) -> bool:
 
 
 def _machine(device: torch.device) -> str:
-    major, minor = driver.version()
-    return f"{fingerprint.gpu(device)} with a driver for CUDA {major}.{minor}"
+    return f"{fingerprint.gpu(device)} with a driver for CUDA {_driver()}"
+
+
+def _driver() -> str:
+    return "{}.{}".format(*driver.version())
 
 
 def _prefix(device: torch.device) -> str:
-    this_check = fingerprint.code("backends/selfcheck")
-    return f"check-{fingerprint.digest(_machine(device), fingerprint.sources(), this_check)}-"
+    code = fingerprint.sources(), fingerprint.code("backends/selfcheck")
+    return f"check-{fingerprint.digest(fingerprint.gpu(device), *code)}-"
+
+
+def _stored(pattern: str) -> list[Verdict]:
+    """The verdicts under this driver. In a frozen cache those under any count, so that the same
+    kernels run on every machine with this GPU."""
+    paths = disk.directory().glob(f"{pattern}-{'*' if disk.is_frozen() else _driver()}")
+    return sorted(filter(None, (_read(path.name) for path in paths)), key=str)
 
 
 def _read(key: str) -> Verdict | None:
@@ -136,12 +145,15 @@ def _read(key: str) -> Verdict | None:
 
 
 def _verdict(subject: Subject, kind: Kind, device: torch.device) -> Verdict:
-    key = _prefix(device) + fingerprint.digest(subject.name, subject.compiler, kind)
-    if (verdict := _read(key)) is not None and (verdict.fault is None or verdict.crashed):
-        return verdict
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-
     name = subject.name + " causal" * kind.causal + " packed" * kind.packed
+    stem = _prefix(device) + fingerprint.digest(subject.name, subject.compiler, kind)
+    if verdicts := _stored(stem):
+        worst = max(verdicts, key=lambda verdict: verdict.fault is not None)
+        if worst.fault is None or worst.crashed or disk.is_frozen():
+            return worst
+    disk.refuse_if_frozen(f"self-check of the kernel '{name}'")
+    key = f"{stem}-{_driver()}"
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def check() -> Verdict:
         if stream is not None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ...runtime import cache
 from ..options import add_device_argument
 from . import in_force, installation, selftest
 from .installation import Finding
@@ -23,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     device: torch.device = args.device
     problems = _show("Installation", installation.findings(device))
-    title = "Self-test against float64 (on a GPU, a first run compiles for a minute or more)"
-    problems += _show(title, selftest.findings(device, args.all_precisions))
+    if not cache.is_frozen() or args.all_precisions:  # a frozen cache lacks the test's kernels
+        title = "Self-test against float64 (on a GPU, a first run compiles for a minute or more)"
+        problems += _show(title, selftest.findings(device, args.all_precisions))
     problems += _show("In force", in_force.findings(device))
     print(f"Problems found: {problems}" if problems else "No problems found.")
     return 1 if problems else 0

@@ -12,6 +12,7 @@ from ...core import recipe
 from ...errors import SetupError, UnsupportedError
 from ...ops import checks
 from ...ops.arguments import Arguments
+from ...runtime import cache
 from ...utils import hints
 from .installation import Finding
 
@@ -59,7 +60,12 @@ def _self_checks(device: torch.device) -> Iterator[Finding]:
         yield Finding("self-checks", f"off, by {selfcheck.SWITCH}=0")
         return
     verdicts = selfcheck.stored(device)
-    yield Finding("self-checks", f"{sum(verdict.fault is None for verdict in verdicts)} passed")
+    passed = sum(verdict.fault is None for verdict in verdicts)
+    if cache.is_frozen() and not passed:
+        hint = f"Fill it on this model of GPU, with this installation and without {cache.FROZEN}."
+        yield Finding("self-checks", "none in the frozen cache, so no kernel can run", hint, True)
+    else:
+        yield Finding("self-checks", f"{passed} passed")
     for kernel, fault, *_ in verdicts:
         if fault is not None:
             yield Finding(kernel, fault, "This is a bug: please report it with this output.", True)

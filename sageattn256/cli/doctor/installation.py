@@ -92,12 +92,13 @@ def _triton() -> Finding:
 
 
 def _cache() -> Finding:
-    if reason := cache.why_unwritable():
+    if not cache.is_frozen() and (reason := cache.why_unwritable()):
         text = f"{reason}, so every process compiles again"
-        return Finding("kernel cache", text, f"To mend it, {cache.HINT}.", True)
+        return Finding("kernel cache", text, f"To mend it, {cache.hint()}.", True)
     folder = cache.directory()
     sizes = [path.stat().st_size for path in folder.glob("[!.]*")]  # drafts come and go
-    return Finding("kernel cache", f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB")
+    text = f"{folder}, {len(sizes)} files, {sum(sizes) / 2**20:.1f} MiB"
+    return Finding("kernel cache", text + f", frozen by {cache.FROZEN}=1" * cache.is_frozen())
 
 
 def _package(name: str) -> str:

@@ -73,7 +73,8 @@ def nothing_remembered(monkeypatch, tmp_path):
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
     monkeypatch.setattr(selfcheck, "_is_compiled", lambda device: True)
-    monkeypatch.setattr(selfcheck, "_machine", lambda device: "a GPU")
+    monkeypatch.setattr(fingerprint, "gpu", lambda device: "a GPU")
+    monkeypatch.setattr(selfcheck, "_driver", lambda: "13.0")
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -160,12 +161,31 @@ def test_a_pass_holds_in_later_processes_on_the_same_machine(cpu_as_gpu, monkeyp
     selfcheck._verdicts.clear()
     kernel.require()
     assert kernel.launches == 2 and selfcheck.stored(CPU) == [selfcheck.Verdict("a kernel", None)]
-    for module, name in ((selfcheck, "_machine"), (fingerprint, "sources")):
+    for module, name in ((selfcheck, "_driver"), (fingerprint, "gpu"), (fingerprint, "sources")):
         selfcheck._verdicts.clear()
         monkeypatch.setattr(module, name, lambda *_: "another")
         assert selfcheck.stored(CPU) == []
         kernel.require()
-    assert kernel.launches == 6
+    assert kernel.launches == 8
+
+
+def test_a_frozen_cache_runs_only_kernels_that_passed_and_never_failed(cpu_as_gpu, monkeypatch):
+    def start(kernel, driver, frozen):
+        selfcheck._verdicts.clear()
+        monkeypatch.setattr(selfcheck, "_driver", lambda: driver)
+        monkeypatch.setenv("SAGEATTN256_FROZEN", str(frozen))
+        kernel.require()
+
+    deployed = Kernel()
+    with pytest.raises(KernelError, match="has no self-check of the kernel 'a kernel'"):
+        start(deployed, "13.0", frozen=1)
+    start(Kernel(), "13.0", frozen=0)
+    start(deployed, "13.2", frozen=1)
+    with pytest.raises(SelfCheckError):
+        start(Kernel(lambda tensors: tensors.out.zero_()), "13.1", frozen=0)
+    with pytest.raises(SelfCheckError):
+        start(deployed, "13.0", frozen=1)
+    assert deployed.launches == 0
 
 
 def test_a_damaged_record_only_costs_a_new_check(cpu_as_gpu, tmp_path):
@@ -182,7 +202,7 @@ def test_a_damaged_record_only_costs_a_new_check(cpu_as_gpu, tmp_path):
 def test_a_failure_is_raised_every_time_and_tried_again_only_in_a_new_process(cpu_as_gpu):
     kernel = Kernel(lambda tensors: tensors.out.zero_())
     for _ in range(2):
-        with pytest.raises(SelfCheckError, match=r"'a kernel'.*a GPU, a compiler.*report.*doctor"):
+        with pytest.raises(SelfCheckError, match=r"'a kernel'.*a GPU.*a compiler.*report.*doctor"):
             kernel.require()
     assert kernel.launches == 1 and "its error" in selfcheck.stored(CPU)[0].fault
     selfcheck._verdicts.clear()
