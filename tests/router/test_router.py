@@ -108,6 +108,7 @@ def test_tensors_that_want_gradients_are_quantized_while_autograd_is_off():
 
 def test_forward_mode_derivatives_and_vmap_go_to_torch(fake_gpu):
     q, k, v = qkv((3, 33, 32))
+    q = q.mT.contiguous().mT  # so that torch runs its math kernel, the only one with a forward mode
     with forward_ad.dual_level():
         out = scaled_dot_product_attention(forward_ad.make_dual(q, torch.ones_like(q)), k, v)
         assert forward_ad.unpack_dual(out).tangent.abs().sum() > 0
