@@ -4,7 +4,7 @@ from .utils import torch_version  # noqa: F401  (first: the rest needs a support
 
 # isort: split
 from .decode import decode_attention, plan_decode
-from .errors import KernelError, SelfCheckError, SetupError, UnsupportedError
+from .errors import KernelError, OverwriteError, SelfCheckError, SetupError, UnsupportedError
 from .integrations.diffusers import patch_diffusers, tune
 from .ops.attention import sageattn, sageattn_varlen
 from .ops.sageattention import (
@@ -19,6 +19,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "KernelError",
+    "OverwriteError",
     "SelfCheckError",
     "SetupError",
     "UnsupportedError",

@@ -22,3 +22,7 @@ class SelfCheckError(RuntimeError):
 
 class KernelError(RuntimeError):
     """A kernel could not be compiled, loaded or launched. The message has the cause."""
+
+
+class OverwriteError(RuntimeError):
+    """A call with `out=q` failed once its kernels had begun, so it cannot be tried again."""

@@ -12,6 +12,8 @@ from torch.nn.functional import pad
 from .. import backends
 from ..core.problem import Launch, Tensors
 from ..core.recipe import Precision
+from ..errors import OverwriteError
+from ..utils.one_off import one_off
 from . import checks
 from .arguments import PACKED, SCHEMA, Arguments, Signature, signature_of
 
@@ -37,7 +39,12 @@ def run(
         if lse is not None:
             lse.fill_(-math.inf)
     if launch is not None:
-        launch(tensors_of(call, out, lse, found))
+        try:
+            launch(tensors_of(call, out, lse, found))
+        except Exception as error:
+            if keeps_queries:  # a handler of the error's own type might try again with this Q
+                raise OverwriteError(f"attention failed while writing over Q: {error}") from error
+            raise
     if packed and keeps_queries:
         out.masked_fill_(_sees_no_key(call)[:, None, None], 0)
     if packed and _is_capturing(q):  # a replay cannot raise, so it gives NaN in place of the error
@@ -47,6 +54,7 @@ def run(
 
 
 @lru_cache(maxsize=1024)
+@one_off()
 def _prepared(signature: Signature) -> tuple[Launch | None, Callable[[], Tensor]]:
     """The launch, unless there is nothing to attend over, and what allocates the output."""
     problem, call = checks.problem_of(signature), signature.on_meta()

@@ -1,13 +1,14 @@
 """`exact_blocks`: a model's blocks, as a user writes them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch import nn
 
 from ..utils.torch_private import uncompiled_path
 
 _ITEM = re.compile(r"(?:(?P<list>[A-Za-z_][\w.]*)\.)?(?P<first>[0-9]+)(?:-(?P<last>[0-9]+))?")
+_BRACES = re.compile(r"(.*)\{([0-9]+(?:-[0-9]+)?(?:,[0-9]+(?:-[0-9]+)?)*)\}(.*)")
 
 
 def block_lists(denoiser: nn.Module) -> dict[str, int]:
@@ -23,7 +24,8 @@ def block_lists(denoiser: nn.Module) -> dict[str, int]:
 
 class Blocks:
     """ "0, 47-49" are blocks in every list, "single_blocks.3" in the lists of that name, and
-    "transformer_2.blocks.3" in that denoiser's. It contains the names of the layers in them."""
+    "transformer_2.blocks.3" in that denoiser's. A name from the report, such as
+    "blocks.{0-3,7}.attn", stands for those layers. It contains the names of all chosen layers."""
 
     def __init__(self, text: str, denoisers: Mapping[str, nn.Module]) -> None:
         if not isinstance(text, str):
@@ -33,9 +35,15 @@ class Blocks:
             for owner, denoiser in denoisers.items()
             for name, length in block_lists(denoiser).items()
         }
-        # A range may be pasted with spaces or an en dash.
-        items = re.findall(r"[^\s,;]+", re.sub(r"\s*[-\N{EN DASH}]\s*", "-", text))
-        self._prefixes = tuple(prefix for item in items for prefix in self._expand(item))
+        self._modules = [
+            uncompiled_path(name)
+            for owner, denoiser in denoisers.items()
+            for name, _ in denoiser.named_modules(prefix=owner)
+        ]
+        # A range may be pasted with spaces or an en dash, and a name with its count of layers.
+        text = re.sub(r"\s*[-\N{EN DASH}]\s*", "-", re.sub(r"\([0-9]+ layers\)", "", text))
+        items = (x for item in re.findall(r"(?:\{[^}]*\}|[^\s,;])+", text) for x in _unbraced(item))
+        self._prefixes = tuple(x for item in items for x in self._named(item) or self._expand(item))
 
     def __bool__(self) -> bool:
         return bool(self._prefixes)
@@ -43,11 +51,17 @@ class Blocks:
     def __contains__(self, layer: object) -> bool:
         return f"{layer}.".startswith(self._prefixes)
 
+    def _named(self, item: str) -> list[str]:
+        """The modules of this name, with or without their denoiser's. "*" is any number."""
+        pattern = re.compile(r"([^.]+\.)?" + re.escape(item).replace(r"\*", "[0-9]+"))
+        return [f"{name}." for name in self._modules if pattern.fullmatch(name)]
+
     def _expand(self, item: str) -> list[str]:
         match = _ITEM.fullmatch(item)
         if match is None or (last := int(match["last"] or match["first"])) < int(match["first"]):
             raise ValueError(
-                f'exact_blocks takes numbers and rising ranges, as in "0, 47-49"; got {item!r}'
+                'exact_blocks takes numbers and rising ranges, as in "0, 47-49", and the names of'
+                f" this model's layers; got {item!r}"
             )
         chosen = {
             f"{owner}.{name}": length
@@ -63,3 +77,14 @@ class Blocks:
             for path, length in chosen.items()
             for index in range(int(match["first"]), min(last + 1, length))
         ]
+
+
+def _unbraced(item: str) -> Iterator[str]:
+    """ "a.{0-1,7}.b" gives "a.0.b", "a.1.b" and "a.7.b"."""
+    if (match := _BRACES.fullmatch(item)) is None:
+        yield item
+        return
+    for span in match[2].split(","):
+        first, _, last = span.partition("-")
+        for number in range(int(first), int(last or first) + 1) or [span]:
+            yield f"{match[1]}{number}{match[3]}"

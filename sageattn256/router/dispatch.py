@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..errors import UnsupportedError
+from ..errors import KernelError, OverwriteError, UnsupportedError
+from ..utils.one_off import one_off
 from ..utils.torch_private import is_any_autocast_enabled, kernel_settings
 from ..utils.tracing import replaced
 from . import measure, run, sdpa, stats, store
@@ -62,15 +63,24 @@ def attend(
             value.shape, query.dtype, key.dtype, value.dtype,
         )  # fmt: skip
         if memo.expires is not None and time.monotonic() >= memo.expires:
-            route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
+            with one_off():
+                route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal)
             memo = first if route.settled else memo
             memo.keep(route, request, baseline, tensors)
     route, outcome = memo.answer
+    if route.reason:
+        return conclude(caller, outcome)
+    over_query = caller.gives_up_query is not None and caller.gives_up_query()
     try:
-        out = None if route.reason else _run(route, request, tensors, is_causal, scale)
+        out = _run(route, request, tensors, is_causal, scale, over_query)
     except run.FAILURES as error:
         route = Route(run.report_failure(error, request.strict), refused=True)
         out, outcome = None, memo.keep(route, request, baseline, tensors)
+    except OverwriteError as error:  # the host cannot run this call any more, but gets later ones
+        if isinstance(error.__cause__, KernelError):
+            route = Route(run.report_failure(error.__cause__), refused=True)
+            memo.keep(route, request, baseline, tensors)
+        raise
     return conclude(caller, outcome, out)
 
 
@@ -141,10 +151,15 @@ def _memo(*key: Hashable) -> _Memo:
 
 
 def _run(
-    route: Route, request: Request, tensors: sdpa.Tensors, causal: bool, scale: float | None
+    route: Route,
+    request: Request,
+    tensors: sdpa.Tensors,
+    causal: bool,
+    scale: float | None,
+    over_query: bool = False,
 ) -> Any:
     if request.selects() and not route.sparse:
         request = as_dense(request)
     if route.lacks_linear:
         request = with_softmax(request, None)
-    return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout)
+    return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout, over_query)

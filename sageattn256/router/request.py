@@ -1,5 +1,6 @@
 """What a caller wants for a call. A request holds only constants, which a graph can keep."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..core.recipe import Precision
@@ -55,3 +56,5 @@ class Caller(NamedTuple):
     request: Request = Request()
     layer: str = ""
     stats: Stats | str | None = None  # what counts the call; in a graph, its token
+    # Asked just before an eager call runs quantized: whether its result may be written over Q.
+    gives_up_query: Callable[[], bool] | None = None

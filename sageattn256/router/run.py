@@ -36,8 +36,10 @@ def quantized(
     scale: float | None,
     request: Request,
     layout: str | None = None,
+    over_query: bool = False,
 ) -> Any:
-    """`sageattn` on tensors as torch's attention takes them. `layout` is the output's memory's."""
+    """`sageattn` on tensors as torch's attention takes them. `layout` is the output's memory's,
+    unless the output is written over the query."""
     q, k, v, mask = sdpa.as_4d(*tensors)
     options, shape = request.options, tensors[0].shape
     result: Any = sageattn(
@@ -56,14 +58,17 @@ def quantized(
         pv_dtype=options.pv_dtype,
         pv_accum_dtype=options.pv_accum_dtype,
         softmax=options.softmax,
+        out=q if over_query else None,
     )
     if request.return_lse:
         return result[0].reshape(shape), result[1].reshape(shape[:-1])
     if len(shape) != 4:
         return result.reshape(shape).contiguous()
+    if layout is None or over_query:
+        return result
     if layout == "NHD":
         return result.transpose(1, 2).contiguous().transpose(1, 2)
-    return result if layout is None else result.contiguous()
+    return result.contiguous()
 
 
 def forward_and_backward(attend: Attend, tensors: sdpa.Tensors) -> None:
