@@ -47,7 +47,7 @@ def run(
             raise
     if packed and keeps_queries:
         out.masked_fill_(_sees_no_key(call)[:, None, None], 0)
-    if packed and _is_capturing(q):  # a replay cannot raise, so it gives NaN in place of the error
+    if packed and is_capturing(q):  # a replay cannot raise, so it gives NaN in place of the error
         bad_q, bad_k = (checks.starts_are_bad(*side) for side in _sequences(call).values())
         out.masked_fill_(bad_q | bad_k, math.nan)
     return out, lse
@@ -92,7 +92,7 @@ def with_starts_on_device(call: Arguments) -> Arguments:
 def _with_checked_starts(call: Arguments) -> Arguments:
     checks.check_ranks(call.q, call.k, call.v, call.layout)
     # A graph capture cannot wait for the values. The kernels clamp them to stay in bounds.
-    if not _is_capturing(call.q):
+    if not is_capturing(call.q):
         for name, (starts, tokens, longest) in _sequences(call).items():
             checks.check_starts(name, starts.tolist(), tokens, longest)
     return with_starts_on_device(call)
@@ -115,7 +115,7 @@ def _sees_no_key(call: Arguments) -> Tensor:
     return pad(call.key_starts.diff(), (1, 1))[starts_before] == 0
 
 
-def _is_capturing(x: Tensor) -> bool:
+def is_capturing(x: Tensor) -> bool:
     return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

@@ -30,10 +30,10 @@ _INPUTS = {
 }
 
 
-def run(call: Arguments, out: Tensor) -> Tensor | None:
+def run(call: Arguments, out: Tensor, found: Tensor | None = None) -> Tensor | None:
     """Attend over real tensors, and return the LSE."""
     _check(_place_of, call, out)
-    return _write(call, out, overlaps=False)
+    return _write(call, out, overlaps=False, found=found)
 
 
 def run_operators(call: Arguments, out: Tensor) -> Tensor:
@@ -47,17 +47,19 @@ def run_operators(call: Arguments, out: Tensor) -> Tensor:
     return attention_out(out, *call)
 
 
-def _write(call: Arguments, out: Tensor, overlaps: bool) -> Tensor | None:
+def _write(
+    call: Arguments, out: Tensor, overlaps: bool, found: Tensor | None = None
+) -> Tensor | None:
     if out.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(
             f"out, of shape {tuple(out.shape)}, was made under torch.inference_mode(), and cannot "
             "be written outside it"
         )
     if overlaps or out.stride()[-1:] != (1,):  # the kernels store contiguous channels
-        result, lse = forward.run(call)
+        result, lse = forward.run(call, found=found)
         out.copy_(result)
         return lse
-    lse = forward.run(call, out)[1]
+    lse = forward.run(call, out, found=found)[1]
     increment_version(out)  # so that autograd notices, if it has saved the old values
     return lse
 

@@ -7,12 +7,13 @@ import torch
 from ..backends.features import features_of
 from ..utils.tracing import replaced
 from . import tables
-from .request import Request
+from .request import Request, count_dense
 from .workload import Target, Workload
 
 SLOWER = "torch is faster at this size"
 REFERENCE = "torch is faster than the reference backend"
 NO_GPU = "not on an NVIDIA GPU"
+UNKNOWN_LAYOUT = "text not kept dense: the model's layout is unknown"
 
 # Quantizing costs accuracy, so it must gain this much.
 MARGIN = 1.03
@@ -38,7 +39,7 @@ class Route(NamedTuple):
     settled: bool = False  # by the request, the device and the sizes of Q and K alone
     speedup: float = 0.0  # as measured, if it was
     saved_ms: float = 0.0
-    sparse: bool = False  # at the request's density
+    sparse: bool = False  # at the request's density, or within its budget
     lacks_linear: bool = False  # as in the target
     detail: str = ""  # of a quantized call, for the report
     layout: str | None = None  # of the output's memory, "HND" or "NHD"; None follows Q's
@@ -50,12 +51,13 @@ def decide(work: Workload, request: Request, target: Target, timing: Timing | No
     if route.reason is not None:
         return route
     detail = f"{target.backend} {target.precision}" + ", exact softmax" * target.lacks_linear
-    if route.sparse and request.max_error is not None:
-        detail += f", max_error {request.max_error}"
-    elif route.sparse:
-        detail += f", density {request.density}"
+    if route.sparse:
+        name = "density" if request.max_error is None else "max_error"
+        detail += f", {name} {request.density or request.max_error}"
+        detail += f", {UNKNOWN_LAYOUT}" * request.unknown_layout
     elif request.selects():
-        detail += f", dense: {why_dense(work, request, target) or 'sparse is no faster'}"
+        otherwise = "too short to gain" if request.density is None else "sparse is no faster"
+        detail += f", dense: {why_dense(work, request, target) or otherwise}"
     return replaced(route, detail=detail, lacks_linear=target.lacks_linear)
 
 
@@ -70,13 +72,12 @@ def _choose(work: Workload, request: Request, target: Target, timing: Timing | N
     selects = request.selects() and not why_dense(work, request, target)
     if request.always:
         return Route(sparse=selects)
-    density = request.density if selects else None
-    if selects and density is None and tables.SPARSE.met_by(work):
-        return Route(sparse=True)
+    sparse = selects and tables.expects_sparse_gain(work, request)
+    if sparse and request.max_error is not None:
+        return Route(sparse=True)  # its time follows its data, so no timing could answer for it
 
     # A profile's choice was itself timed. It yields only to a timing that shows a clear loss.
     if timing is None:
-        sparse = density is not None and tables.expects_sparse_gain(work, density)
         gain = request.tuned or sparse or tables.expects_gain(work, target, request.train)
         return Route(None if gain else SLOWER, guessed=True, sparse=sparse)
     baseline_ms, ms, sparse_ms = timing
@@ -93,15 +94,18 @@ def why_dense(work: Workload, request: Request, target: Target) -> str | None:
     """Why a call cannot be sparse, if that is asked for and it cannot."""
     if not request.selects():
         return None
-    if request.return_lse:  # a chunk's queries meet other chunks' keys, which share no order
+    if request.return_lse:  # chunks are merged by their LSE, whose error nothing bounds
         return "ring attention"
-    if work.queries != work.keys:
+    is_cached = work.queries < work.keys and tables.CACHED_PREFIX.met_by(work)
+    if work.queries != work.keys and not is_cached:
         return "not self-attention"
+    if count_dense(request, work.keys) == work.keys:
+        return "all its tokens are dense ones"
     additive = work.mask_dtype not in (None, torch.bool)
     if work.causal or additive or work.mask_by_query or work.mask_by_head:
         return "a mask other than bool key padding"
     if target.backend and not features_of(target.backend).sparse:
-        return f"{target.backend.title()} takes no density"
+        return f"{target.backend.title()} has no sparse attention"
     return None
 
 

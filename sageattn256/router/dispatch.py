@@ -44,7 +44,7 @@ def attend(
         # These calls may have no sizes, or symbolic ones. A graph is its own memo.
         refusal = sdpa.only_torch_can(tensors, dropout_p, is_causal, request.train)
         route = find_route(request, baseline, tensors, is_causal, enable_gqa, refusal, traced=True)
-        out = None if route.reason else _run(route, request, tensors, is_causal, scale)
+        out = None if route.reason else _run(route, caller, request, tensors, is_causal, scale)
         sized = tensors if out is not None and is_dynamo_compiling() else None
         return conclude(caller, outcome_of(route, request, baseline, sized), out)
 
@@ -72,7 +72,7 @@ def attend(
         return conclude(caller, outcome)
     over_query = caller.gives_up_query is not None and caller.gives_up_query()
     try:
-        out = _run(route, request, tensors, is_causal, scale, over_query)
+        out = _run(route, caller, request, tensors, is_causal, scale, over_query)
     except run.FAILURES as error:
         route = Route(run.report_failure(error, request.strict), refused=True)
         out, outcome = None, memo.keep(route, request, baseline, tensors)
@@ -152,6 +152,7 @@ def _memo(*key: Hashable) -> _Memo:
 
 def _run(
     route: Route,
+    caller: Caller,
     request: Request,
     tensors: sdpa.Tensors,
     causal: bool,
@@ -162,4 +163,5 @@ def _run(
         request = as_dense(request)
     if route.lacks_linear:
         request = with_softmax(request, None)
-    return run.quantized(sdpa.autocast(*tensors), causal, scale, request, route.layout, over_query)
+    tensors = sdpa.autocast(*tensors)
+    return run.quantized(tensors, causal, scale, request, route.layout, over_query, caller)

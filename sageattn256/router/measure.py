@@ -17,8 +17,8 @@ from ..utils.timing import mean_ms
 from ..utils.torch_private import torch_attention
 from ..utils.tracing import is_recorded
 from . import run, samples, sdpa, store
-from .decision import Timing, why_dense
-from .request import Request, as_dense
+from .decision import Timing
+from .request import Request
 from .workload import Target, Workload, workload_of
 
 logger = logging.getLogger("sageattn256")
@@ -66,8 +66,6 @@ def find_timing(
 
     Without a store to keep it in nothing is timed, since each run might then route differently.
     """
-    if request.max_error is not None or why_dense(work, request, target):
-        request = as_dense(request)
     key = store.key(work, request, target, baseline.name)
     with _lock:
         stored = store.read(key, work)

@@ -36,6 +36,8 @@ class Request(NamedTuple):
     density: float | None = None  # below 1
     dense_tokens: Span = NO_TOKENS
     max_error: float | None = None  # never beside a density
+    unknown_layout: bool = False  # the tokens may hold a prompt's, and the host cannot say which
+    split_whole: bool = False  # ranks share the joint sequence, and not text and image one by one
 
     def selects(self) -> bool:
         """Whether it asks for sparse attention, by a density or a budget."""
@@ -44,6 +46,16 @@ class Request(NamedTuple):
 
 def as_dense(request: Request) -> Request:
     return replaced(request, density=None, max_error=None)
+
+
+def count_dense(request: Request, keys: int) -> int:
+    """How many of these keys are dense tokens. A `range` would not take symbolic sizes."""
+
+    def position(end: int | None, default: int) -> int:
+        return default if end is None else max(keys + end, 0) if end < 0 else min(end, keys)
+
+    start, stop = request.dense_tokens
+    return max(position(stop, keys) - position(start, 0), 0)
 
 
 def with_softmax(request: Request, softmax: str | None) -> Request:

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from ..utils.torch_private import choose_kernel, trace_time
 from ..utils.tracing import replaced
 from . import measure, run, samples, sdpa
-from .decision import Route, Timing, decide
+from .decision import Route, Timing, decide, why_dense
 from .measure import TORCH, Baseline
 from .request import NO_TOKENS, Options, Request, as_dense, with_softmax
 from .workload import Target, Workload, find_target, workload_of
@@ -49,18 +49,20 @@ def find_route(
         request = with_softmax(request, None)
     heads = 1 if work.heads == work.kv_heads else 2
     small = tuple(replaced(work, heads=heads, head_dim=operator.index(work.head_dim), **_SMALL))
+    tried = as_dense(request) if why_dense(work, request, target) else request
     if traced:  # the dense tokens may be symbolic, and a trace cannot raise our errors
-        request = replaced(request, dense_tokens=NO_TOKENS, strict=False)
+        tried = replaced(tried, dense_tokens=NO_TOKENS, strict=False)
     # Before any timing is looked up: torch settles its order of kernels when it first chooses one.
     layout, failure = _torchs_layout(small, request.train), None
     # Symbolic sizes stay with the table, which splits them among few graphs.
     if route.guessed and (not traced or _is_static(work)):
+        timed = replaced(tried, max_error=None)
         real = () if traced else (baseline, tensors)
-        failure, timing = _timing(tuple(work), _fields(request), tuple(target), *real)
+        failure, timing = _timing(tuple(work), _fields(timed), tuple(target), *real)
         route = decide(work, request, target, None if timing is None else Timing(*timing))
     runs_kernels = failure is None and route.reason is None and target.capability is not None
     if runs_kernels and (traced or request.train):
-        tried = request if route.sparse else as_dense(request)
+        tried = tried if route.sparse else as_dense(tried)
         failure = _trial(small, _fields(replaced(tried, return_lse=False)))
     return replaced(route, layout=layout) if failure is None else Route(failure, refused=True)
 

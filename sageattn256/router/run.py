@@ -11,9 +11,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..errors import KernelError, SelfCheckError, SetupError, UnsupportedError
 from ..ops.attention import sageattn
-from ..utils.tracing import is_recorded
-from . import samples, sdpa
-from .request import Request
+from ..utils.tracing import is_exporting, is_recorded
+from . import budgeted, samples, sdpa
+from .request import Caller, Request
 from .workload import Workload
 
 Attend = Callable[[sdpa.Tensors], Any]
@@ -37,29 +37,34 @@ def quantized(
     request: Request,
     layout: str | None = None,
     over_query: bool = False,
+    caller: Caller | None = None,
 ) -> Any:
     """`sageattn` on tensors as torch's attention takes them. `layout` is the output's memory's,
-    unless the output is written over the query."""
+    unless the output is written over the query. What a budget finds goes to `caller`."""
     q, k, v, mask = sdpa.as_4d(*tensors)
     options, shape = request.options, tensors[0].shape
-    result: Any = sageattn(
-        q,
-        k,
-        v,
-        is_causal=causal,
-        sm_scale=scale,
-        return_lse=request.return_lse,
-        attn_mask=mask,
-        density=request.density,
-        max_error=request.max_error,
-        dense_tokens=slice(*request.dense_tokens) if request.selects() else None,
-        backend=options.backend,
-        qk_dtype=options.qk_dtype,
-        pv_dtype=options.pv_dtype,
-        pv_accum_dtype=options.pv_accum_dtype,
-        softmax=options.softmax,
-        out=q if over_query else None,
-    )
+    result: Any
+    if request.max_error is not None and caller is not None and not is_exporting():
+        result = budgeted.attend((q, k, v, mask), scale, request, caller, over_query)
+    else:
+        result = sageattn(
+            q,
+            k,
+            v,
+            is_causal=causal,
+            sm_scale=scale,
+            return_lse=request.return_lse,
+            attn_mask=mask,
+            density=request.density,
+            max_error=request.max_error,
+            dense_tokens=slice(*request.dense_tokens) if request.selects() else None,
+            backend=options.backend,
+            qk_dtype=options.qk_dtype,
+            pv_dtype=options.pv_dtype,
+            pv_accum_dtype=options.pv_accum_dtype,
+            softmax=options.softmax,
+            out=q if over_query else None,
+        )
     if request.return_lse:
         return result[0].reshape(shape), result[1].reshape(shape[:-1])
     if len(shape) != 4:

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..utils.table import render
 from ..utils.torch_private import trace_time
 from ..utils.tracing import is_exporting
+from .findings import Finding, Findings
 from .steps import UNKNOWN_STEP
 
 logger = logging.getLogger("sageattn256")
@@ -58,6 +60,7 @@ class Stats:
     def __init__(self, host: str = "torch") -> None:
         self.host = host
         self._counts: dict[Outcome, dict[str, int]] = {}  # by layer
+        self._findings = Findings()
         self._logged: set[str] = set()
         with _lock:
             # With the last patch's token, the next one can run the graphs compiled for it.
@@ -105,10 +108,15 @@ class Stats:
                 for layer, calls in layers.items()
             ]
 
+    def findings(self) -> dict[str, Finding]:
+        """Each layer's density and estimated error under `max_error`. This waits for the GPU."""
+        return self._findings.read()
+
     def reset(self) -> None:
         """Start counting anew."""
         with _lock:
             self._counts.clear()
+            self._findings = Findings()
 
     def __str__(self) -> str:
         groups: defaultdict[tuple[str, Outcome], Counter[str]] = defaultdict(Counter)
@@ -130,9 +138,11 @@ class Stats:
         ]
         total = "Attention calls: " + ", ".join(f"{n} {word}" for word, n in totals.items())
         if (speedup := self.speedup) is not None:
-            total += f". Quantized ones ran {speedup:.2f}x as fast, which took about"
+            timed_calls = sum(calls for _, calls, outcome in self.rows() if outcome.saved_ms)
+            which = "Quantized" if timed_calls == totals["quantized"] else f"{timed_calls} timed"
+            total += f". {which} ones ran {speedup:.2f}x as fast, which took about"
             total += f" {self.saved_seconds:.3g} s off attention's time on the GPU."
-        return "\n".join([total, *lines])
+        return "\n".join([total, *lines, *_findings_table(self.findings())])
 
     def _word(self, outcome: Outcome) -> str:
         if outcome.how == QUANTIZED:
@@ -160,6 +170,9 @@ class Stats:
             self._counts[outcome][layer] += not once
         except KeyError:
             self._add_first(layer, outcome, once)
+
+    def add_found(self, layer: str, found: Tensor) -> None:
+        self._findings.add(layer, found)
 
     def _add_first(self, layer: str, outcome: Outcome, once: bool) -> None:
         with _lock:
@@ -211,8 +224,12 @@ def count_by_token(token: str | None, layer: str, outcome: Outcome, out: Any = N
         torch.ops.sageattn256.count(out, token, layer, list(shape), keys, *rest)
 
 
+def by_token(token: str) -> Stats | None:
+    return _by_token.get(token)
+
+
 def add(token: str | None, layer: str, outcome: Outcome, once: bool = False) -> None:
-    if (stats := _unreported if token is None else _by_token.get(token)) is not None:
+    if (stats := _unreported if token is None else by_token(token)) is not None:
         stats.add(layer, outcome, once)
 
 
@@ -236,6 +253,15 @@ _library.define(
 )
 _library.impl("count", _count_compiled, "CompositeExplicitAutograd")
 torch.library.register_fake("sageattn256::count", lambda *_: None, lib=_library)
+
+
+def _findings_table(findings: dict[str, Finding]) -> list[str]:
+    rows = [
+        (layer or "(unnamed)", str(calls), f"{density:.2f}", f"{error:.1%}", f"{worst:.1%}")
+        for layer, (calls, density, error, worst) in findings.items()
+    ]
+    header = "found under max_error", "calls", "density", "estimated error", "worst head"
+    return ["", render(header, rows)] if rows else []
 
 
 def layer_family(layer: str) -> str:

@@ -10,6 +10,7 @@ import torch
 
 from ..backends.features import features_of
 from ..utils.tracing import replaced
+from .request import Request, count_dense
 from .workload import Target, Workload
 
 
@@ -35,8 +36,11 @@ WEAK_BASELINE = Least(1024, 512, operations=10**10)
 # Against FlashAttention or cuDNN, on other cards
 WIDE_HEADS = Least(2048, 1024, pairs=10**8)
 NARROW_HEADS = Least(3072, 1024, pairs=4 * 10**8)
-# For `density`, whose ordering and choosing cost about as much as a few thousand keys
-SPARSE = Least(8192, 8192)
+# Ordering and choosing cost about as much as a few thousand keys. Dense tokens do not count.
+SPARSE = Least(4096, 8192)
+# Fewer queries than keys are the end of a cached sequence from these sizes on. Below them they are
+# taken for cross-attention, from audio or to a prompt, which has at most 2,048 tokens.
+CACHED_PREFIX = Least(1024, 2049)
 MOST_DENSITY = 0.5
 
 
@@ -58,5 +62,7 @@ def expects_gain(work: Workload, target: Target, train: bool) -> bool:
     return not dense_bias and NARROW_HEADS.met_by(work)
 
 
-def expects_sparse_gain(work: Workload, density: float) -> bool:
-    return density <= MOST_DENSITY and SPARSE.met_by(work)
+def expects_sparse_gain(work: Workload, request: Request) -> bool:
+    if request.density is not None and request.density > MOST_DENSITY:
+        return False
+    return SPARSE.met_by(replaced(work, keys=work.keys - count_dense(request, work.keys)))
