@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,13 @@ from ..capture import Capture
 from ..core.accuracy import exact_attention, relative_error
 from ..core.recipe import Precision
 from ..errors import KernelError, SelfCheckError, UnsupportedError
-from ..ops.attention import sageattn
 from ..profile import EXACT
 from ..router import TORCH, Caller, Request, attend, sdpa
-from ..router.request import options_for
+from ..router.decision import why_dense
+from ..router.request import NO_TOKENS, options_for
 from ..router.run import report_failure
 from ..router.steps import Step, Steps
+from ..router.workload import Target, workload_of
 from ..utils.timing import interleaved
 from .call import CallShape, Sdpa
 from .layer import DENSITIES, Choice, MeasuredLayer, Sparse
@@ -88,11 +90,13 @@ class Measurer:
         except UnsupportedError as error:
             layer.unsupported = error.reason
             return
+        tokens = NO_TOKENS if text is None else (text.start, text.stop)
         for choice in self._sparse_choices(call):
             outputs[choice] = outputs[default]  # in a dense step, or a call that takes no density
-            if not _STEPS.is_dense(*step):
+            wish: dict[str, Any] = {"density": choice.density, "dense_tokens": tokens}
+            if not _STEPS.is_dense(*step) and _takes(call, backend, Request(**wish)):
                 with suppress(UnsupportedError):
-                    enter(choice, functools.partial(self._sparse, call, choice, text))
+                    enter(choice, functools.partial(self._quantized, call, default, **wish))
                     layer.can_be_sparse = True
 
         expected = _exact(_as_capture(call))
@@ -120,25 +124,17 @@ class Measurer:
         _, default = backends.select(call.query.device, self._backend)
         return [Sparse(default, density) for density in self._densities]
 
-    def _quantized(self, call: Sdpa, precision: Precision) -> Tensor:
+    def _quantized(self, call: Sdpa, precision: Precision, **wish: Any) -> Tensor:
         """By the patch's own path, so that what is measured is what will run."""
         options = options_for(precision, self._backend)
-        return attend(Caller(Request(options, always=True, strict=True)), TORCH, *call)
+        return attend(Caller(Request(options, always=True, strict=True, **wish)), TORCH, *call)
 
-    def _sparse(self, call: Sdpa, choice: Sparse, text: slice | None) -> Tensor:
-        """Call `sageattn` itself: the router would run dense what cannot take a density."""
-        x = _as_capture(call)
-        return sageattn(
-            x.q,
-            x.k,
-            x.v,
-            is_causal=x.is_causal,
-            sm_scale=x.sm_scale,
-            attn_mask=x.attn_mask,
-            backend=self._backend,
-            density=choice.density,
-            dense_tokens=text,
-        )
+
+def _takes(call: Sdpa, backend: str, request: Request) -> bool:
+    """Whether the router would give this call the request's density, and not run it dense."""
+    x = _as_capture(call)
+    work = workload_of((x.q, x.k, x.v, x.attn_mask), x.is_causal)
+    return why_dense(work, request, Target(backend)) is None
 
 
 def _error(out: Tensor, expected: Tensor) -> float:

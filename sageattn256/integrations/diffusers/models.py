@@ -37,9 +37,13 @@ def layers(name: str, denoiser: nn.Module) -> Iterator[tuple[str, nn.Module, boo
             yield uncompiled_path(path), module, innermost or _names_flex(module)
 
 
+def argument_names(denoiser: nn.Module) -> list[str]:
+    return list(inspect.signature(type(denoiser).forward).parameters)[1:]
+
+
 def argument_reader(denoiser: nn.Module, name: str) -> Callable[[Any, Any], Any]:
     """A function that finds this argument of `forward` among a call's, or gives None."""
-    names = list(inspect.signature(type(denoiser).forward).parameters)[1:]
+    names = argument_names(denoiser)
     return lambda args, kwargs: kwargs.get(name, dict(zip(names, args, strict=False)).get(name))
 
 

@@ -84,7 +84,8 @@ def _quantized_op(caller: Caller, exact_op: Callable[..., Any], share: int) -> C
         always = only_us or caller.request.always
         request = replaced(caller.request, always=always, return_lse=return_lse)
         order = None
-        if request.dense_tokens != NO_TOKENS and not return_lse and q.shape[2] == k.shape[2]:
+        scattered = request.dense_tokens != NO_TOKENS and not request.split_whole
+        if scattered and not return_lse and q.shape[2] == k.shape[2]:
             order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
             request = replaced(request, dense_tokens=(0, text))
             q, k, v = (x[:, :, order] for x in (q, k, v))

@@ -21,7 +21,7 @@ from . import parallel
 from .clock import running_step, scheduler_reader
 from .hooks import Interception
 from .models import argument_reader, denoisers
-from .text import text_finder
+from .text import hides_text, is_split_whole, text_finder
 
 _ADVICE = "keeps attention exact or dense outside `with patch.step(index, count)`"
 
@@ -37,10 +37,16 @@ class Patch(Interception):
         follows_steps = counted or (policy.sparse and by_default)
         self._progress = scope.Progress(self._steps.phase(None) if follows_steps else ORDINARY)
         roots = denoisers(pipe)
+        unknown = {name for name in roots if dense_tokens is None and hides_text(roots[name])}
 
         def layer_for(name: str, module: nn.Module) -> scope.Layer:
             tokens = dense_tokens or NO_TOKENS
             requests = {phase: policy.request(name, phase, tokens) for phase in scope.PHASES}
+            if requests[ORDINARY].selects():
+                root = name.partition(".")[0]
+                requests[ORDINARY] = requests[ORDINARY]._replace(
+                    unknown_layout=root in unknown, split_whole=is_split_whole(roots[root])
+                )
             arguments = name, self.stats, requests, self._progress
             find_text = text_finder(module) if policy.sparse and dense_tokens is None else None
             if not follows_steps and find_text is None:
@@ -155,7 +161,8 @@ def patch_diffusers(
         exact_blocks: blocks that stay exact, as in "0, 47-49" or "single_transformer_blocks.3".
         max_error, density: as in `sageattn`, for calls that are long enough to gain.
         dense_first_steps: steps of each generation without them; the first fifth by default.
-        dense_tokens: tokens that are computed in full under them; the text by default.
+        dense_tokens: tokens that are computed in full under them; by default a joint
+            model's text, audio and references.
         train: also quantize calls that need gradients, where forward plus backward is faster.
         sageattn_options: `backend`, `qk_dtype`, `pv_dtype`, `pv_accum_dtype` and `softmax` of
             `sageattn`. A call that cannot have the linear softmax gets the exact one.

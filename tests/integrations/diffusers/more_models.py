@@ -17,7 +17,7 @@ class Model(NamedTuple):
     class_name: str
     calls: int
     config: dict
-    inputs: dict  # beside those that most take; None leaves one out
+    inputs: dict  # beside those that most take; ... leaves one out
 
 
 def _prompt(tokens=TEXT):
@@ -29,15 +29,87 @@ def _ids(tokens, axes=3):
     return torch.arange(tokens)[:, None].repeat(1, axes)
 
 
+def minimax_h3_inputs(text=TEXT, references=4, audio=6, video=IMAGE):
+    """Text, a sound and a picture as references, then the audio and the video."""
+    tags = torch.tensor([1] * text + [2] * 2 + [0] * references + [2] * audio + [0] * video)
+    names = "video_indices", "text_indices", "audio_indices"
+    return {name: (tags == tag).nonzero()[:, 0] for tag, name in enumerate(names)} | {
+        "hidden_states": randn(1, references + video, 4),
+        "audio_hidden_states": randn(1, 2 + audio, 4),
+        "encoder_hidden_states": randn(1, text, 16),
+        "timestep_indices": torch.zeros_like(tags),
+        "token_tags": tags,
+        "position_ids": _ids(len(tags)),
+    }
+
+
+def qwen_image_21_inputs(side=SIDE):
+    """A reference of eight tokens fills two of the prompt's slots. The last slot is padding."""
+    slots = [False, True, True, False, False, False] + side * side // 4 * [True]
+    return {
+        "hidden_states": randn(1, 8 + side * side, 4),
+        "encoder_hidden_states_mask": torch.arange(TEXT)[None] < TEXT - 1,
+        "img_shapes": [[(1, 2, 4), (1, side, side)]],
+        "img_mask": torch.tensor([slots]),
+    }
+
+
+def _ideogram_46_inputs(references=4):
+    indicator = torch.tensor([TEXT * [3] + references * [5] + IMAGE * [2]])
+    return {
+        "hidden_states": randn(1, indicator.shape[1], 4),
+        "reference_hidden_states": randn(1, TEXT + references, 16),
+        "position_ids": _ids(indicator.shape[1])[None],
+        "segment_ids": None,
+        "indicator": indicator,
+    }
+
+
 def _table():
     video = randn(1, 4, 1, 2 * SIDE, 2 * SIDE)
     return {
+        "MiniMax-H3": Model(
+            "MiniMaxH3Transformer3DModel",
+            2,
+            _HEADS
+            | {"hidden_size": 32, "num_refiner_layers": 1, "ffn_dim": 32, "text_dim": 16}
+            | {"in_channels": 1, "audio_in_channels": 4, "rope_freq_dim": 4}
+            | {"time_embed_hidden_dim": 16, "time_embed_dim": 16},
+            minimax_h3_inputs(),
+        ),
+        "LTX-2": Model(
+            "LTX2VideoTransformer3DModel",
+            6,
+            _HEADS
+            | {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 64}
+            | {"audio_in_channels": 4, "audio_out_channels": 4, "audio_cross_attention_dim": 32}
+            | {"audio_num_attention_heads": 2, "audio_attention_head_dim": 16}
+            | {"caption_channels": 16},
+            {"audio_hidden_states": randn(1, 5, 4), "audio_num_frames": 5}
+            | {"audio_encoder_hidden_states": randn(1, TEXT, 16)}
+            | {"encoder_attention_mask": _prompt(), "audio_encoder_attention_mask": _prompt()}
+            | {"num_frames": 1, "height": SIDE, "width": SIDE},
+        ),
+        "Qwen-Image 2.1": Model(
+            "QwenImage21Transformer2DModel",
+            4,
+            _HEADS
+            | {"in_channels": 4, "out_channels": 4, "context_in_dim": 16, "axes_dims_rope": _ROPE},
+            qwen_image_21_inputs(),
+        ),
+        "Ideogram 4.6": Model(
+            "Ideogram46Transformer2DModel",
+            1,
+            {"num_layers": 1, "num_attention_heads": 1, "intermediate_size": 32, "adaln_dim": 16}
+            | {"in_channels": 4, "ref_in_channels": 16, "llm_features_dim": 16},
+            _ideogram_46_inputs(),
+        ),
         "Z-Image": Model(
             "ZImageTransformer2DModel",
             3,
             {"in_channels": 4, "dim": 64, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2}
             | {"n_kv_heads": 2, "cap_feat_dim": 16, "axes_dims": _ROPE},
-            {"hidden_states": None, "encoder_hidden_states": None, "timestep": None}
+            {"hidden_states": ..., "encoder_hidden_states": ..., "timestep": ...}
             | {"x": randn(2, 4, 1, 8, 16), "t": torch.rand(2)}
             | {"cap_feats": [randn(40, 16), randn(TEXT, 16)]},
         ),
@@ -120,6 +192,7 @@ def _table():
 
 
 NAMES = [*TINY, *_table()]
+TODAYS = ("MiniMax-H3", "LTX-2", "Qwen-Image 2.1", "Ideogram 4.6")
 
 
 def any_model(name):
@@ -133,4 +206,4 @@ def any_model(name):
         "timestep": torch.ones(1),
     } | own
     model = getattr(diffusers, class_name)(**config).eval().requires_grad_(False)
-    return model, {name: x for name, x in inputs.items() if x is not None}, calls
+    return model, {name: x for name, x in inputs.items() if x is not ...}, calls

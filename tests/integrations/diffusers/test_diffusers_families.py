@@ -30,7 +30,9 @@ def test_every_call_is_found_and_quantizing_stays_close(name):
     assert (patch.stats.quantized, patch.stats.exact) == (0, {NO_GPU: calls})
 
 
-@pytest.mark.parametrize("name", ["Ideogram 4", "Qwen-Image", "HunyuanVideo", "LTX-Video"])
+@pytest.mark.parametrize(
+    "name", ["Ideogram 4", "Qwen-Image", "HunyuanVideo", "LTX-Video", "LTX-2", "Qwen-Image 2.1"]
+)
 def test_the_models_mask_is_honoured(name):
     def without_mask(layer, q, k, v, *_):
         return exact_attention(q, k, v).float()

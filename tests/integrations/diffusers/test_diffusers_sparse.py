@@ -3,20 +3,22 @@
 from types import SimpleNamespace
 from unittest import mock
 
+import diffusers
 import pytest
 import torch
-from diffusers import FlowMatchEulerDiscreteScheduler
 from fake_gpu import Host
-from more_models import NAMES, any_model
+from more_models import IMAGE, NAMES, TODAYS, any_model
 from tiny_models import Block, step, tiny
 
 from sageattn256 import patch_diffusers, sageattn
 from sageattn256.ops import forward
-from sageattn256.router import SLOWER
+from sageattn256.router import SLOWER, tables
+from sageattn256.router.decision import UNKNOWN_LAYOUT
 
 X = torch.randn(1, 1, 600, 32, generator=torch.Generator().manual_seed(0))
 # These have their text in cross-attention, or a mask that rules `density` out.
 NO_TEXT_FOUND = ("Wan 14B", "LTX-Video", "SDXL", "SD 1.5", "Ideogram 4", "HunyuanVideo 1.5")
+NO_TEXT_FOUND += ("LTX-2",)
 
 
 @pytest.fixture
@@ -44,7 +46,7 @@ def test_a_bare_module_is_sparse_from_its_first_call(compiled):
 
 @pytest.mark.parametrize(("first", "dense"), [(None, 2), (0, 0), (3, 3)])
 def test_the_first_steps_are_dense(kernel, first, dense):
-    scheduler = FlowMatchEulerDiscreteScheduler()
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     scheduler.set_timesteps(10)
     pipe = SimpleNamespace(transformer=Block(), scheduler=scheduler)
     with patch_diffusers(pipe, always=True, density=0.2, dense_first_steps=first):
@@ -86,17 +88,41 @@ def test_a_call_that_cannot_be_sparse_is_quantized_and_says_why(fake_gpu, keys, 
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in NO_TEXT_FOUND])
-def test_a_joint_models_text_stays_dense(kernel, name):
+def test_a_joint_models_text_stays_dense(kernel, monkeypatch, name):
     """With attention's output at zero, the text is what the image has no effect on."""
+    monkeypatch.setattr(tables, "CACHED_PREFIX", tables.Least(1, 1))
     model, inputs, _ = any_model(name)
     with patch_diffusers(model, always=True, density=0.2):
         step(model, inputs)
         before, sparse = kernel.call_args.args[0].v, kernel.call_args.args[0]
-        inputs["x" if name == "Z-Image" else "hidden_states"] += 1
+        if name == "Z-Image":
+            inputs["x"] += 1
+        else:  # in today's models, references come before the image
+            inputs["hidden_states"][:, -IMAGE if name in TODAYS else 0 :] += 1
         step(model, inputs)
     is_text = (kernel.call_args.args[0].v == before).all(-1)[0, 0]
     dense = range(len(is_text))[sparse.dense_start : sparse.dense_stop]
     assert list(dense) == is_text.nonzero().flatten().tolist() != []
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_tested_model_is_never_sparse_with_an_unknown_layout(kernel, name):
+    model, inputs, _ = any_model(name)
+    with patch_diffusers(model, always=True, density=0.2) as patch:
+        step(model, inputs)
+    assert kernel.called and UNKNOWN_LAYOUT not in str(patch.stats)
+
+
+@pytest.mark.parametrize("dense_tokens", [None, slice(4)])
+def test_a_joint_model_of_unknown_layout_says_so(kernel, dense_tokens):
+    config = {"in_channels": 4, "num_layers": 1, "num_single_layers": 0, "num_attention_heads": 1}
+    config |= {"attention_head_dim": 32, "axes_dims_rope": (8, 12, 12), "joint_attention_dim": 16}
+    model = diffusers.LongCatImageTransformer2DModel(**config)
+    _, inputs = tiny("Flux")
+    del inputs["pooled_projections"]
+    with patch_diffusers(model, always=True, density=0.2, dense_tokens=dense_tokens) as patch:
+        step(model, inputs)
+    assert str(patch.stats).endswith(UNKNOWN_LAYOUT if dense_tokens is None else "density 0.2")
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -9,6 +9,7 @@ from sageattn256 import patch_diffusers, sageattn, tune
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
 from sageattn256.profile import Profile
+from sageattn256.router import run
 from sageattn256.tuning import measure
 from sageattn256.tuning.layer import MeasuredLayer, Sparse
 
@@ -80,9 +81,9 @@ def test_a_joint_models_text_stays_dense_while_it_is_measured(monkeypatch):
         texts.append(dense_tokens)
         return sageattn(*args, dense_tokens=dense_tokens, **options)
 
-    monkeypatch.setattr(measure, "sageattn", spy)
+    monkeypatch.setattr(run, "sageattn", spy)
     tune(model, lambda: [step(model, inputs) for _ in range(2)], sparse=True, progress=False)
-    assert texts and all(text == slice(0, 16) for text in texts)
+    assert {text and (text.start, text.stop) for text in texts} == {None, (0, 16)}
 
 
 def test_no_density_is_tried_unasked():
