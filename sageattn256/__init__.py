@@ -6,6 +6,8 @@ from .utils import torch_version  # noqa: F401  (first: the rest needs a support
 from .decode import decode_attention, plan_decode
 from .errors import KernelError, OverwriteError, SelfCheckError, SetupError, UnsupportedError
 from .integrations.diffusers import patch_diffusers, tune
+from .integrations.process import enable
+from .integrations.transformers import register_transformers
 from .ops.attention import sageattn, sageattn_varlen
 from .ops.sageattention import (
     sageattn_qk_int8_pv_fp8_cuda,
@@ -24,8 +26,10 @@ __all__ = [
     "SetupError",
     "UnsupportedError",
     "decode_attention",
+    "enable",
     "patch_diffusers",
     "plan_decode",
+    "register_transformers",
     "sageattn",
     "sageattn_qk_int8_pv_fp8_cuda",
     "sageattn_qk_int8_pv_fp8_cuda_sm90",

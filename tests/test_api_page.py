@@ -28,11 +28,13 @@ def test_the_nodes_the_alias_and_the_examples_import_only_public_names():
         for alias in node.names
     }
     ours = {name.partition(".")[2] for name in imported if name.startswith("sageattn256.")}
-    assert "sageattn" in ours and ours <= {*public, *sageattn256.__all__}
+    ours = {re.sub(r"(?<=^integrations.sageattention)\..*", "", name) for name in ours}
+    assert "integrations.sageattention" in ours and ours <= {*public, *sageattn256.__all__}
 
 
 @pytest.mark.parametrize(
-    "name", ["sageattn", "sageattn_varlen", "scaled_dot_product_attention", "patch_diffusers"]
+    "name",
+    ["sageattn", "sageattn_varlen", "scaled_dot_product_attention", "patch_diffusers", "enable"],
 )
 def test_a_signature_on_the_page_is_the_functions(name):
     shown = PAGE.partition(f"## {name}\n\n```python\n{name}(")[2].partition(")\n```")[0]

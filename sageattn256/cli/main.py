@@ -11,6 +11,7 @@ from ..utils import hints
 from .options import CommandError
 
 COMMANDS = {
+    "run": "Run a Python program, unedited, with its attention quantized where that is faster.",
     "demo": "Sample from a diffusion model with exact and with quantized attention.",
     "bench": "Measure speed and error beside torch and the peers that are installed.",
     "compile": "Build the CUDA kernels into the cache. Needs no GPU.",
@@ -27,6 +28,9 @@ PACKAGES_OF_MODULE = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
+    if "run" in argv[:1]:  # the program's errors and its Ctrl-C stay its own
+        args = _parser(argv).parse_args(argv)
+        return args.run(args)
     try:
         args = _parser(argv).parse_args(argv)
         return args.run(args)

@@ -1,6 +1,6 @@
 """The functions that always compute quantized attention."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Literal, overload
 
 import torch
@@ -10,6 +10,7 @@ from ..utils.torch_private import is_in_forward_mode
 from ..utils.tracing import is_recorded
 from . import backward, forward, in_place
 from .arguments import PACKED, Arguments
+from .checks import check_sequences
 from .keywords import check_causal_lengths, check_causal_sequences, resolve
 from .sparse import BLOCK_SIZE, check_sparse
 
@@ -149,7 +150,7 @@ def sageattn(
     if keywords.get("causal") and all(isinstance(x, Tensor) and x.dim() == 4 for x in (q, k)):
         check_causal_lengths(*(x.shape[tensor_layout.index("N") + 1] for x in (q, k)))
     if sm_scale is not None and type(sm_scale) is not float:
-        sm_scale = _as_scale(sm_scale)
+        sm_scale = as_scale(sm_scale)
     sparse = {}
     if not (
         block_mask is density is max_error is dense_tokens is None and block_size == BLOCK_SIZE
@@ -204,14 +205,7 @@ def sageattn_varlen(
     taken out, which changes nothing but the rounding error.
     """
     is_causal, sm_scale = resolve({"smooth_k": smooth_k, **keywords}, is_causal, sm_scale)
-    for name, starts in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")
-    if cu_seqlens_q.dim() != 1 or cu_seqlens_q.shape != cu_seqlens_k.shape or not len(cu_seqlens_q):
-        raise ValueError(
-            "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
-            f"{tuple(cu_seqlens_q.shape)} and {tuple(cu_seqlens_k.shape)}"
-        )
+    longest = check_sequences(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     if keywords.get("causal"):
         check_causal_sequences(cu_seqlens_q, cu_seqlens_k)
     call = Arguments(
@@ -221,11 +215,11 @@ def sageattn_varlen(
         attn_mask,
         query_starts=cu_seqlens_q,
         key_starts=cu_seqlens_k,
-        max_queries=_as_length("max_seqlen_q", max_seqlen_q),
-        max_keys=_as_length("max_seqlen_k", max_seqlen_k),
+        max_queries=longest[0],
+        max_keys=longest[1],
         layout=PACKED,
         causal=bool(is_causal),
-        sm_scale=None if sm_scale is None else _as_scale(sm_scale),
+        sm_scale=None if sm_scale is None else as_scale(sm_scale),
         backend=backend,
         qk_dtype=qk_dtype,
         pv_dtype=pv_dtype,
@@ -235,22 +229,13 @@ def sageattn_varlen(
     return _dispatch(call, out)[0]
 
 
-def _as_scale(value: Any) -> float:
+def as_scale(value: Any) -> float:
     # Prepared calls are looked up by the scale, and a tensor would match whatever it now holds.
     if isinstance(value, Tensor) and value.numel() == 1:
         backward.needs_gradient("sm_scale", value)
     elif not isinstance(value, (Real, torch.SymFloat)):
         raise TypeError(f"sm_scale must be a number, got {value!r}")
     return float(value)
-
-
-def _as_length(name: str, value: Any) -> Any:
-    if isinstance(value, (int, torch.SymInt)):
-        return value
-    length = value.tolist() if isinstance(value, Tensor) else value
-    if not isinstance(length, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
-    return int(length)
 
 
 def _dispatch(call: Arguments, out: Tensor | None) -> tuple[Tensor, Any]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import pairwise
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -94,6 +95,30 @@ def check_mask_shape(
             f"{name} of shape {tuple(mask.shape)} does not broadcast to "
             f"(batch, heads, {axes}) = {scores}"
         )
+
+
+def check_sequences(
+    query_starts: Any, key_starts: Any, max_queries: Any, max_keys: Any
+) -> tuple[int, int]:
+    """Check a packed call's `cu_seqlens` without reading them, and return its two `max_seqlen`."""
+    for name, starts in (("cu_seqlens_q", query_starts), ("cu_seqlens_k", key_starts)):
+        if not isinstance(starts, Tensor) or starts.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{name} must be an int32 or int64 tensor, got {starts!r}")
+    if query_starts.dim() != 1 or query_starts.shape != key_starts.shape or not len(query_starts):
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both have the shape (sequences + 1,), got "
+            f"{tuple(query_starts.shape)} and {tuple(key_starts.shape)}"
+        )
+    return _as_length("max_seqlen_q", max_queries), _as_length("max_seqlen_k", max_keys)
+
+
+def _as_length(name: str, value: Any) -> Any:
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    length = value.tolist() if isinstance(value, Tensor) else value
+    if not isinstance(length, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    return int(length)
 
 
 def check_starts(name: str, starts: list[int], tokens: int, longest: int) -> None:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..errors import KernelError, OverwriteError, UnsupportedError
 from ..utils.one_off import one_off
-from ..utils.torch_private import is_any_autocast_enabled, kernel_settings
+from ..utils.torch_private import StopRecomputation, is_any_autocast_enabled, kernel_settings
 from ..utils.tracing import replaced
 from . import measure, run, sdpa, stats, store
 from .decision import Route
@@ -76,6 +76,9 @@ def attend(
     except run.FAILURES as error:
         route = Route(run.report_failure(error, request.strict), refused=True)
         out, outcome = None, memo.keep(route, request, baseline, tensors)
+    except StopRecomputation:  # the call has run, and its checkpoint needs nothing after it
+        conclude(caller, outcome)
+        raise
     except OverwriteError as error:  # the host cannot run this call any more, but gets later ones
         if isinstance(error.__cause__, KernelError):
             route = Route(run.report_failure(error.__cause__), refused=True)

@@ -24,11 +24,12 @@ from . import scope, sdpa
 from .decision import Route
 from .dispatch import attend, conclude, outcome_of
 from .measure import TORCH, Baseline
-from .request import Caller, Options, Request, with_softmax
+from .request import Caller, Options, Request
 
 Attention = Callable[..., Tensor]
 
 FUNCTION_MODE = "under a TorchFunctionMode"
+NAME = "scaled_dot_product_attention"  # in the report, of the calls that belong to no layer
 
 _lock = threading.RLock()  # around every change to `F.scaled_dot_product_attention`
 _users: Counter[Attention] = Counter()  # of each stand-in that is installed
@@ -50,7 +51,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch's function of this name: quantized where that is supported and faster, else its own.
 
-    `softmax` is as in `patch_diffusers`, and in a patched layer it overrides the patch's.
+    In a patched layer, or under `enable`, their options apply. `softmax` overrides theirs.
     Each reason for leaving a call to torch is logged once, to the logger "sageattn256".
     """
     named = {"attn_mask": attn_mask, "dropout_p": dropout_p, "is_causal": is_causal}
@@ -59,7 +60,7 @@ def scaled_dot_product_attention(
     if softmax is not None:
         check_options(softmax=softmax)
         caller = _WITH_SOFTMAX[softmax]
-    return _take(caller, torch_attention, torch_attention, TORCH, (query, key, value), named)
+    return take(caller, torch_attention, torch_attention, TORCH, (query, key, value), named)
 
 
 _ANYONE = Caller()
@@ -73,7 +74,7 @@ def install() -> Callable[[], None]:
     """
     with _lock:
         get_overridable_functions()  # torch builds this table once, by name, for torch.compile
-        _mend_causal_masks()
+        _name_causal_override(mended=True)
         stand_in = _named() if _named() in _users else _stand_in_for(_named())
         _users[stand_in] += 1
         _name(stand_in)
@@ -84,6 +85,7 @@ def install() -> Callable[[], None]:
             # A stand-in that someone has wrapped since stays inside that wrapper.
             if not _users[stand_in] and _named() is stand_in:
                 _name(vars(stand_in)["displaced"])
+            _name_causal_override(mended=_named() is not torch_attention)
 
     return uninstall
 
@@ -101,17 +103,17 @@ def _stand_in_for(displaced: Attention) -> Attention:
         baseline = Baseline.like_torch(exact)
 
     def stand_in(*args: Any, **kwargs: Any) -> Tensor:
-        return _take(None, displaced, exact, baseline, args, kwargs)
+        return take(None, displaced, exact, baseline, args, kwargs)
 
     stand_in.__doc__, vars(stand_in)["displaced"] = torch_attention.__doc__, displaced
     stand_in.__module__ = F.__name__  # pickle saves a function by its name
-    stand_in.__name__ = stand_in.__qualname__ = "scaled_dot_product_attention"
+    stand_in.__name__ = stand_in.__qualname__ = NAME
     script_as_torch_attention(stand_in)
     return stand_in
 
 
 @starts_no_graph_below
-def _take(
+def take(
     otherwise: Caller | None,
     displaced: Attention,
     exact: Attention,
@@ -121,10 +123,8 @@ def _take(
 ) -> Tensor:
     """Route a call as the running layer's, else as `otherwise`'s, else give it to `displaced`."""
     caller, handler = scope.claim_call()
-    if caller is None:
-        caller = otherwise
-    elif otherwise is not None and (softmax := otherwise.request.options.softmax):
-        caller = replaced(caller, request=with_softmax(caller.request, softmax))
+    if otherwise is not None:
+        caller = merged(caller, otherwise)
     fallback = displaced if caller is None else exact
     values = (*args, *kwargs.values())
     if (is_dynamo_compiling() or has_torch_function(values)) and (route := _overriding(values)):
@@ -135,6 +135,22 @@ def _take(
         return _with_torchs_name(fallback, args, kwargs)
     out = None if caller is None else (handler or attend)(caller, baseline, *args, **kwargs)
     return fallback(*args, **kwargs) if out is None else out
+
+
+def merged(claimed: Caller | None, own: Caller) -> Caller:
+    """The caller that has claimed a call, with the options that the call itself names."""
+    if claimed is None:
+        return own
+    if claimed.layer == NAME and own.layer:
+        claimed = replaced(claimed, layer=own.layer)
+    named, options = own.request.options, claimed.request.options
+    if not any(named):
+        return claimed
+    # The formats go together, since a mix of two choices may not exist.
+    formats = named if named.qk_dtype or named.pv_dtype or named.pv_accum_dtype else options
+    backend, softmax = named.backend or options.backend, named.softmax or options.softmax
+    options = replaced(formats, backend=backend, softmax=softmax)
+    return replaced(claimed, request=replaced(claimed.request, options=options))
 
 
 def _overriding(values: tuple) -> Route | None:
@@ -180,18 +196,23 @@ def _name(function: Attention) -> None:
         F.scaled_dot_product_attention = function
 
 
-@lru_cache
-def _mend_causal_masks() -> None:
-    """Have torch's causal masks know torch's function, whatever has taken its name.
+def _name_causal_override(mended: bool) -> None:
+    """Have torch's causal masks know torch's function, whatever has taken its name, or undo that.
 
     Code that imported the function by name reaches them without passing through a stand-in.
     """
     from torch.nn.attention.bias import CausalBias
 
-    torchs = vars(CausalBias)["__torch_function__"].__func__
+    CausalBias.__torch_function__ = _causal_overrides(CausalBias)[mended]  # type: ignore[method-assign]
+
+
+@lru_cache
+def _causal_overrides(mask_class: type) -> tuple[Any, Any]:
+    """torch's own, and the mended one."""
+    torchs = vars(mask_class)["__torch_function__"]
 
     def override(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         named = F.scaled_dot_product_attention if func is torch_attention else func
-        return torchs(cls, named, types, args, kwargs)
+        return torchs.__func__(cls, named, types, args, kwargs)
 
-    CausalBias.__torch_function__ = classmethod(override)  # type: ignore[method-assign,assignment]
+    return torchs, classmethod(override)

@@ -1,5 +1,7 @@
 """Which layer of a patched model is running, and what its attention calls ask for.
 
+A call outside every such layer belongs to `everywhere`, if `enable` has set that.
+
 Eager code keeps the layer in a thread-local. A traced layer may change no Python state, since a
 checkpoint under torch.compile forbids that. So it tells only the trace itself, through functions
 that run at trace time and leave nothing in the graph but the guards on their arguments.
@@ -63,6 +65,7 @@ _calling_in_graphs: set[str] = set()  # the layers that are entered eagerly, and
 # The classes whose instances can be layers. torch.compile does not notice a class's new `__call__`,
 # so a graph with attention outside any layer is made to depend on this text.
 wrapped_classes = ""
+everywhere: "Layer | None" = None  # it is never entered, so it serves every thread
 
 
 class Layer:
@@ -82,7 +85,7 @@ class Layer:
         self.callers = {
             phase: Caller(wish, name, counts or token) for phase, wish in requests.items()
         }
-        self._trains = requests[ORDINARY].train
+        self.trains = requests[ORDINARY].train
         # As text, which stays a constant under `dynamic=True`. A graph that held the layer's own
         # name could not serve the blocks that repeat the layer.
         self.in_graphs = {
@@ -105,7 +108,8 @@ class Layer:
             return function(*args, **kwargs)
         try:
             state["layer"], state["called"] = self, False
-            state["checkpoint"] = _checkpoint() if self._trains else None
+            trains = self.trains or (everywhere is not None and self._counts and everywhere.trains)
+            state["checkpoint"] = _checkpoint() if trains else None
             result = function(*args, **kwargs)
             if self.expects_call and not state["called"]:
                 self._report_bypass()
@@ -132,17 +136,22 @@ def claim_call() -> tuple[Caller | None, Callable[..., Any] | None]:
             entered = _claim_around_trace(layer.in_graphs[layer.progress.phase_in_graphs])
         if entered is None:
             _guard_on(wrapped_classes)
-            return None, None
+            if everywhere is None:
+                return None, None
+            entered = everywhere.in_graphs[ORDINARY]
         name, token, options, *fields = _decoded(entered)
         caller = Caller(Request(Options(*options), *fields), name, token)
     else:
         state = vars(thread)
+        outermost = everywhere  # read once, since another thread may undo it
         if (layer := state["layer"]) is None:
-            return None, None
+            return None if outermost is None else outermost.callers[ORDINARY], None
         state["called"] = True
         caller, handler = layer.callers[layer.progress.phase], layer.handler
         # A recomputation finds the layer only if the checkpoint began outside it.
         if state["checkpoint"] is not None and state["checkpoint"] != _checkpoint():
+            if outermost is not None and outermost.trains:  # as the recomputation will be
+                return outermost.callers[ORDINARY], None
             return caller._replace(request=Request(keep_exact=INNER_CHECKPOINT)), None
     if caller.request.selects() and caller.request.dense_tokens == NO_TOKENS:
         caller = replaced(caller, request=replaced(caller.request, dense_tokens=thread.text))

@@ -112,6 +112,13 @@ class Stats:
         """Each layer's density and estimated error under `max_error`. This waits for the GPU."""
         return self._findings.read()
 
+    def extend(self, rows: Sequence[Row]) -> None:
+        """Add the counts of another process."""
+        with _lock:
+            for layer, calls, outcome, *_ in rows:
+                layers = self._counts.setdefault(outcome, {})
+                layers[layer] = layers.get(layer, 0) + calls
+
     def reset(self) -> None:
         """Start counting anew."""
         with _lock:

@@ -19,13 +19,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
+from torch.utils.checkpoint import _StopRecomputationError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # torch's attention itself. `F.scaled_dot_product_attention` may have been pointed elsewhere.
 torch_attention = torch._C._nn.scaled_dot_product_attention
 choose_kernel = torch._fused_sdp_choice  # the value of an `SDPBackend`, from attention's arguments
+assert_on_device = torch._assert_async  # it does not wait; a failure ends all further CUDA work
 function_modes = _get_current_function_mode_stack
+StopRecomputation = _StopRecomputationError  # how a checkpoint leaves its second pass early
 EXPORTED_TENSORS = FakeTensor, FunctionalTensor  # what torch.export runs a model on
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled

@@ -1,5 +1,6 @@
 """A program written for SageAttention, which saves what it computed to the path it is given."""
 
+import importlib
 import inspect
 import sys
 
@@ -8,7 +9,7 @@ import sageattention.core
 import torch
 from diffusers import FluxTransformer2DModel
 
-from sageattn256.ops import forward
+import sageattn256
 
 SAGE_BACKENDS = (
     "sage",
@@ -40,13 +41,14 @@ def through_diffusers():
         "img_ids": torch.randn(100, 3),
         "txt_ids": torch.zeros(9, 3),
     }
-    calls, run = [], forward.run
-    forward.run = lambda *arguments: calls.append(None) or run(*arguments)
-    results = {}
-    for name in ("native", *SAGE_BACKENDS):
-        calls.clear()
+    results = {"native": (model(**inputs).sample, 0)}
+    for name in SAGE_BACKENDS:
         model.set_attention_backend(name)
-        results[name] = model(**inputs).sample, len(calls)
+        with sageattn256.enable(always=True) as enabled:
+            out = model(**inputs).sample
+        rows = enabled.stats.rows()
+        assert {row.layer for row in rows} == {"sageattention"}
+        results[name] = out, enabled.stats.quantized
     return results
 
 
@@ -56,7 +58,13 @@ def as_comfyui_calls_it():
     mask = torch.randn(1, 1, 100, 100)
     if "attn_mask" in inspect.signature(sageattention.sageattn).parameters:
         options["attn_mask"] = mask
-    return q, k, v, mask, sageattention.sageattn(q, k, v, **options)
+    with sageattn256.enable(always=True, strict=True):
+        return q, k, v, mask, sageattention.sageattn(q, k, v, **options)
+
+
+def passes_sglangs_test():
+    name = "qk_int8_sv_f8_accum_f32_fuse_v_scale_attn_inst_buf_fake_impl"
+    return hasattr(importlib.import_module("sageattention.sm90_compile"), name)
 
 
 def refusal(**options):
@@ -73,4 +81,5 @@ if __name__ == "__main__":
         found = {"diffusers": through_diffusers(), "comfyui": as_comfyui_calls_it()}
     found["refusals"] = [refusal(dropout_p=0.1), refusal(smooth_k="no"), refusal(pv_dtype="fp4")]
     found["core"] = [getattr(sageattention.core, name).__name__ for name in sageattention.__all__]
+    found["sglang"] = passes_sglangs_test()
     torch.save(found, sys.argv[1])

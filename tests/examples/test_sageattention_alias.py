@@ -35,8 +35,8 @@ def found(tmp_path_factory):
 
 def test_each_of_diffusers_sage_backends_runs_quantized(found):
     results = dict(found["diffusers"])
-    exact, calls = results.pop("native")
-    assert (calls, len(results)) == (0, 6)
+    exact, _ = results.pop("native")
+    assert len(results) == 6
     for name, (out, calls) in results.items():
         assert calls == 2, name
         assert 0 < relative_error(out, exact) < 0.005, name
@@ -51,6 +51,10 @@ def test_comfyuis_call_keeps_its_mask(found):
 def test_other_keywords_are_checked_not_swallowed(found):
     for message, shown in zip(found["refusals"], ["dropout_p", "'no'", "'fp4'"], strict=True):
         assert shown in message
+
+
+def test_sglang_finds_the_name_that_it_looks_for_on_hopper(found):
+    assert found["sglang"]
 
 
 def test_the_core_module_has_the_six_functions(found):

@@ -76,8 +76,7 @@ def test_a_recomputation_takes_the_route_of_the_first_pass(fake_gpu, reentrant, 
             model.inner(X)
         fake_gpu.speedup = speedup
         assert torch.equal(gradient(model), expected)
-    # The other kind cuts its recomputation short, before the call is counted.
-    routes = (1 + reentrant, {SLOWER: 1}) if speedup > 1 else (1, {SLOWER: 2})
+    routes = (2, {SLOWER: 1}) if speedup > 1 else (1, {SLOWER: 2})
     assert (patch.stats.quantized, patch.stats.exact, len(fake_gpu.timed)) == (*routes, 2)
 
 
