@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..ops import forward, in_place
 from ..ops.arguments import SCHEMA, Arguments
+from ..utils.tracing import is_recorded
 from . import sdpa, stats
 from .request import Caller, Options, Request
 
@@ -28,9 +29,14 @@ def attend(
         **options,
     )
     token = caller.stats.token if isinstance(caller.stats, stats.Stats) else caller.stats or ""
-    if over_query:  # only eager calls are
-        return _run(token, caller.layer, *call, out=call.q)
-    return _operator(token, caller.layer, *call)
+    if (
+        torch.compiler.is_compiling()
+        or type(call.q) is not Tensor
+        or call.q.is_meta
+        or is_recorded()
+    ):
+        return _operator(token, caller.layer, *call)
+    return _run(token, caller.layer, *call, out=call.q if over_query else None)
 
 
 def _run(token: str, layer: str, *arguments: Any, out: Tensor | None = None) -> Tensor:

@@ -50,12 +50,12 @@ def as_dense(request: Request) -> Request:
 
 def count_dense(request: Request, keys: int) -> int:
     """How many of these keys are dense tokens. A `range` would not take symbolic sizes."""
-
-    def position(end: int | None, default: int) -> int:
-        return default if end is None else max(keys + end, 0) if end < 0 else min(end, keys)
-
     start, stop = request.dense_tokens
-    return max(position(stop, keys) - position(start, 0), 0)
+    return max(_position(keys if stop is None else stop, keys) - _position(start or 0, keys), 0)
+
+
+def _position(end: int, tokens: int) -> int:
+    return max(tokens + end, 0) if end < 0 else min(end, tokens)
 
 
 def with_softmax(request: Request, softmax: str | None) -> Request:

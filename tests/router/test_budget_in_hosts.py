@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from sageattn256.profile import Profile
 from sageattn256.router import TORCH, Caller, attend, tables
 from sageattn256.router.decision import Timing, decide
 from sageattn256.router.request import Request
+from sageattn256.router.run import NO_MEMORY
 from sageattn256.router.stats import Stats
 from sageattn256.router.workload import Target, Workload
 
@@ -114,7 +116,7 @@ def test_each_layer_has_its_own_findings(calls):
     assert patch.stats.findings() == {}
 
 
-def test_findings_are_not_read_and_do_not_grow_while_the_model_runs(calls, monkeypatch):
+def test_findings_are_not_read_and_do_not_grow_while_the_model_runs(calls):
     def tensors():
         calls.clear()
         gc.collect()
@@ -122,7 +124,7 @@ def test_findings_are_not_read_and_do_not_grow_while_the_model_runs(calls, monke
 
     model = Block()
     with patch_diffusers(model, always=True, max_error=0.03) as patch:
-        with torch.profiler.profile() as profiler:
+        with mock.patch.multiple(torch.Tensor, item=None, tolist=None, __float__=None):
             model(X)
         before = tensors()
         with ThreadPoolExecutor(4) as threads:
@@ -132,7 +134,6 @@ def test_findings_are_not_read_and_do_not_grow_while_the_model_runs(calls, monke
                 )
             )
         assert tensors() == before
-    assert not {"aten::item", "aten::resolve_conj"} & {event.name for event in profiler.events()}
     assert patch.stats.findings()["model"][:2] == pytest.approx((41, 20 / 41))
 
 
@@ -141,6 +142,13 @@ def test_a_call_that_writes_over_its_query_reports_too(calls):
     caller = Caller(BUDGET._replace(always=True), "a", stats, gives_up_query=lambda: True)
     assert attend(caller, TORCH, x, X, X).data_ptr() == x.data_ptr()
     assert stats.findings() == {"a": pytest.approx((1, 0.2, 0.01, 0.01))}
+
+
+def test_a_budgeted_call_without_memory_goes_to_the_host(fake_gpu, monkeypatch):
+    monkeypatch.setattr(forward, "run", mock.Mock(side_effect=torch.OutOfMemoryError))
+    host = Host(max_error=0.03, always=True)
+    assert host.attend(X, X, X) is None
+    assert (host.stats.exact, host.stats.findings()) == ({NO_MEMORY: 1}, {})
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -192,7 +192,7 @@ def _table():
 
 
 NAMES = [*TINY, *_table()]
-TODAYS = ("MiniMax-H3", "LTX-2", "Qwen-Image 2.1", "Ideogram 4.6")
+NEWEST = ("MiniMax-H3", "LTX-2", "Qwen-Image 2.1", "Ideogram 4.6")
 
 
 def any_model(name):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig
+from more_models import any_model, minimax_h3_inputs
 from tiny_models import step, tiny
 
 from sageattn256 import UnsupportedError, patch_diffusers
@@ -39,6 +40,16 @@ def flux(plan=None):
     return model, inputs
 
 
+def minimax_h3(plan=None):
+    """Its ranks share one packed sequence, so the first has all the dense tokens."""
+    torch.manual_seed(0)
+    model, inputs, _ = any_model("MiniMax-H3")
+    inputs |= minimax_h3_inputs(video=46)
+    if plan is not None:
+        model.enable_parallelism(config=ContextParallelConfig(**PLANS[plan]))
+    return model, inputs
+
+
 def counted_step(model, inputs, **options):
     with patch_diffusers(model, **options) as patch:
         return step(model, inputs), patch.stats.quantized, patch.stats.exact
@@ -47,7 +58,7 @@ def counted_step(model, inputs, **options):
 def marking_text(q, k, v, *_, density, dense_tokens, **__):
     """Exact attention in which the tokens that are to stay dense count for much more."""
     v = v.clone()
-    v[:, :, dense_tokens] *= 10
+    v[:, :, dense_tokens or slice(0)] *= 10
     return torch_attention(q, k, v)
 
 
@@ -64,6 +75,8 @@ def work(rank, folder):
     for plan in ("ulysses", "ulysses, any length"):
         with mock.patch.object(run, "sageattn", marking_text):
             results[f"{plan}, text"] = counted_step(*flux(plan), always=True, density=0.2)
+    with mock.patch.object(run, "sageattn", marking_text):
+        results["packed"] = counted_step(*minimax_h3("ulysses"), always=True, density=0.2)
     results["ring, unforced"] = counted_step(*flux("ring"))
 
     model, inputs = flux("ring")
@@ -109,7 +122,10 @@ def test_two_processes_give_the_single_process_result(ranks):
 def test_under_ulysses_the_same_tokens_stay_dense_as_in_one_process(ranks):
     with mock.patch.object(run, "sageattn", marking_text):
         alone, *_ = counted_step(*flux(), always=True, density=0.2)
+        packed, *_ = counted_step(*minimax_h3(), always=True, density=0.2)
     assert relative_error(alone, step(*flux())) > 0.01
+    assert relative_error(packed, step(*minimax_h3())) > 0.01
     for results in ranks:
+        assert relative_error(results["packed"][0], packed) < 1e-5
         for plan in ("ulysses", "ulysses, any length"):
             assert relative_error(results[f"{plan}, text"][0], alone) < 1e-5, plan

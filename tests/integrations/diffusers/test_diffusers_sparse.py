@@ -7,7 +7,7 @@ import diffusers
 import pytest
 import torch
 from fake_gpu import Host
-from more_models import IMAGE, NAMES, TODAYS, any_model
+from more_models import IMAGE, NAMES, NEWEST, any_model
 from tiny_models import Block, step, tiny
 
 from sageattn256 import patch_diffusers, sageattn
@@ -97,8 +97,8 @@ def test_a_joint_models_text_stays_dense(kernel, monkeypatch, name):
         before, sparse = kernel.call_args.args[0].v, kernel.call_args.args[0]
         if name == "Z-Image":
             inputs["x"] += 1
-        else:  # in today's models, references come before the image
-            inputs["hidden_states"][:, -IMAGE if name in TODAYS else 0 :] += 1
+        else:  # in the newest models, references come before the image
+            inputs["hidden_states"][:, -IMAGE if name in NEWEST else 0 :] += 1
         step(model, inputs)
     is_text = (kernel.call_args.args[0].v == before).all(-1)[0, 0]
     dense = range(len(is_text))[sparse.dense_start : sparse.dense_stop]
