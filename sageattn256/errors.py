@@ -8,7 +8,7 @@ class UnsupportedError(ValueError):
     """
 
     def __init__(self, message: str, reason: str = "unsupported call") -> None:
-        super().__init__(message)
+        self.args = (message,)  # under torch.compile, torch 2.8 fails after `super().__init__`
         self.reason = reason
 
 

@@ -137,6 +137,13 @@ def test_a_masks_gradient_is_refused_when_compiled():
         torch.compile(sageattn, backend="eager")(*qkv(), attn_mask=normal(333).requires_grad_())
 
 
+def test_a_gradient_with_out_is_refused_when_compiled():
+    torch.compiler.reset()
+    q, k, v = qkv()
+    with pytest.raises(UnsupportedError, match="a call with out= gives no gradients"):
+        torch.compile(sageattn, backend="eager")(q, k.requires_grad_(), v, out=q)
+
+
 def test_forward_mode_gradients_are_refused():
     q, k, v = qkv()
     with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="k requires a gradient in"):
