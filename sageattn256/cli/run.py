@@ -11,17 +11,12 @@ from types import ModuleType
 
 from ..router import NO_GPU, SLOWER
 from ..router.request import Options
+from ..router.sdpa import GRADIENTS
 from ..router.stats import Stats
 from . import workers
 
 _OPTIONS = "always", "strict", "train", "max_error", "density", "dense_tokens", *Options._fields
 _RANKS = "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"  # as torchrun and the two MPIs name it
-_ALWAYS = "--always quantizes such calls all the same."
-_ADVICE = {
-    NO_GPU: _ALWAYS,
-    SLOWER: _ALWAYS,
-    "gradients required": "--train quantizes calls that need gradients, where that is faster.",
-}
 # Libraries with kernels of their own, and what brings their calls here
 _BYPASSES = {
     "flash_attn": "pass --flash-attn",
@@ -99,14 +94,13 @@ def _become(program: list[str], is_module: bool) -> None:
 def _report(stats: Stats, folder: str, rank: str | None, serves_flash_attn: bool) -> None:
     workers.collect(folder, stats)
     lines = ["sageattn256" + ("" if rank is None else f", on rank {rank}") + ":"]
-    if not stats.rows():
-        lines += _why_no_calls(serves_flash_attn)
-    else:
-        lines.append(str(stats))
-        if not stats.quantized:
-            lines.append(f"Nothing was quantized: {'; '.join(stats.exact)}.")
-        reasons = [r for r in stats.exact if not stats.quantized or _ADVICE.get(r) != _ALWAYS]
-        lines += dict.fromkeys(_ADVICE[reason] for reason in reasons if reason in _ADVICE)
+    lines += [str(stats)] if stats.rows() else _why_no_calls(serves_flash_attn)
+    if (reasons := stats.exact) and not stats.quantized:
+        lines.append(f"Nothing was quantized: {'; '.join(reasons)}.")
+        if NO_GPU in reasons or SLOWER in reasons:
+            lines.append("--always quantizes also where that is slower.")
+    if GRADIENTS in reasons:
+        lines.append("--train quantizes calls that need gradients, where that is faster.")
     print("\n".join(lines), file=sys.stderr)
 
 

@@ -1,6 +1,7 @@
 """`register_transformers`: the attention implementation "sageattn256" for transformers' models."""
 
 import sys
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ..errors import UnsupportedError
 from ..router import Caller, libraries
 from ..router.stats import Stats
+from ..utils.torch_private import trace_time
 from .process import layer_for_any_model
 
 NAME = "sageattn256"
@@ -30,27 +32,44 @@ def register_transformers(**options: Any) -> Stats:
     def attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
         return layer.run(_attention, args, kwargs), None
 
-    def mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    def mask(**kwargs: Any) -> Tensor | None:
         _check_model(kwargs.get("config"))
         # Without a mask `_attention` aligns to the bottom right, which a static cache is not.
-        if kwargs.get("q_length", 0) not in (1, kwargs.get("kv_length")):
+        queries = kwargs["q_length"] if "q_length" in kwargs else len(kwargs["cache_position"])
+        if queries != 1 and queries != kwargs["kv_length"]:
             kwargs["allow_is_causal_skip"] = False
-        return sdpa_mask(*args, **kwargs)
+        return sdpa_mask(**kwargs)
 
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, mask)
     return stats
 
 
-def _check_model(config: Any) -> None:
-    """A model with attention code of its own would add our bool mask to its logits."""
-    source = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    if hasattr(source, "nn") and not hasattr(source, "ALL_ATTENTION_FUNCTIONS"):
+def _check_model(part: object) -> None:
+    """`part` is a config or a layer, of a model whose source is named as transformers names it."""
+    source = type(part).__module__.replace(".configuration_", ".modeling_")
+    if _needs_eager_attention(source):
         raise UnsupportedError(
-            f"{config.model_type} models do not use transformers' attention interface, so they"
-            f' cannot have attn_implementation="{NAME}"',
-            "a model with attention code of its own",
+            f"the models in {source} have attention code of their own, or need eager attention, so"
+            f' they cannot have attn_implementation="{NAME}"',
+            "a model that needs its own attention",
         )
+
+
+@trace_time
+def _needs_eager_attention(source: str) -> bool:
+    """transformers lets any model take a registered name. These would add our bool mask to their
+    logits, or do not say whether they are causal."""
+    return _source_needs_eager(source)
+
+
+@cache
+def _source_needs_eager(source: str) -> bool:
+    names = getattr(sys.modules.get(source), "__dict__", {})
+    classes = [x for x in names.values() if isinstance(x, type) and x.__module__ == source]
+    models: list[Any] = [x for x in classes if hasattr(x, "_supports_sdpa")]
+    fused = any(model._supports_sdpa or model._supports_flash_attn for model in models)
+    return bool(models) and not (fused and "ALL_ATTENTION_FUNCTIONS" in names)
 
 
 def _attention(
@@ -67,6 +86,7 @@ def _attention(
     **others: Any,
 ) -> Tensor:
     """Takes HND tensors, and returns an NHD one. Windows and packing are in the mask already."""
+    _check_model(module)
     for name in _LACKING:
         if others.get(name) is not None:
             raise UnsupportedError(

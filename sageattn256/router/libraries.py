@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
+from ..ops.checks import check_tensors
 from ..utils.torch_private import is_any_autocast_enabled, torch_attention
 from ..utils.tracing import replaced
 from . import function, scope, sdpa
@@ -17,6 +17,7 @@ from .decision import Route
 from .dispatch import attend, conclude, outcome_of
 from .measure import TORCH, Baseline
 from .request import Caller, Request
+from .workload import torch_has_flash
 
 
 def routed(
@@ -40,6 +41,8 @@ def routed(
     exact: function.Attention = torch_attention
     baseline = TORCH
     if q.shape[1] != k.shape[1]:
+        if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
+            check_tensors(q, k, v, None)  # it raises, where torch might broadcast
         exact, baseline, named["enable_gqa"] = _grouped_by_torch, _GROUPED, True
     out = function.take(own, exact, exact, baseline, tensors, named)
     return out if out.dtype == q.dtype else out.to(q.dtype)
@@ -133,7 +136,8 @@ def _grouped_by_torch(
     enable_gqa: bool = True,
 ) -> Tensor:
     """Without FlashAttention, torch may give grouped heads to its slow and hungry math kernel."""
-    if not can_use_flash_attention(SDPAParams(q, k, v, attn_mask, dropout_p, is_causal, True)):
+    plain = attn_mask is None and (not is_causal or q.shape[2] == k.shape[2])
+    if not (plain and q.dtype != torch.float32 and torch_has_flash(q.device)):
         k, v, enable_gqa = _repeated(k, q), _repeated(v, q), False
     arguments = q, k, v, attn_mask, dropout_p, is_causal
     return torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)

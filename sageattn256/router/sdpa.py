@@ -20,6 +20,7 @@ Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 PLAIN = (Tensor, torch.nn.Parameter)
 SUBCLASS = "nested tensor or tensor subclass"
+GRADIENTS = "gradients required"
 
 
 def is_subclass(x: object) -> bool:
@@ -74,7 +75,7 @@ def only_torch_can(tensors: Tensors, dropout_p: float, is_causal: bool, train: b
     if is_in_forward_mode() or (
         torch.is_grad_enabled() and (of_mask if train else needs_gradients(*tensors))
     ):
-        return "gradients required"
+        return GRADIENTS
     if mask is not None and is_causal:
         # Some of torch's kernels combine the two and others refuse, so let it decide.
         return "both a mask and is_causal"

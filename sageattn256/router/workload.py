@@ -89,14 +89,20 @@ def find_target(device: torch.device, options: tuple, train: bool) -> tuple:
     return tuple(_on_gpu(Target(backend, str(precision)), device))
 
 
+@trace_time
+def torch_has_flash(device: torch.device) -> bool:
+    """Whether torch's own FlashAttention is built, enabled, and runs on this device."""
+    built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return built and kernel_settings()[0] and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _on_gpu(target: Target, device: torch.device) -> Target:
     if device.type != "cuda" or (
         target.backend and not features_of(target.backend).built_for_speed
     ):
         return target
     capability = torch.cuda.get_device_capability(device)
-    flash, cudnn, *_ = kernel_settings()
-    flash = flash and capability >= (8, 0) and torch.backends.cuda.is_flash_attention_available()
+    flash, cudnn = torch_has_flash(device), kernel_settings()[1]
     cudnn = cudnn and 9 <= capability[0] < 12  # on other GPUs torch tries it last
     weak = "GeForce" in torch.cuda.get_device_name(device) or not (flash or cudnn)
     return target._replace(capability=capability, weak_baseline=weak)

@@ -156,6 +156,12 @@ def test_accelerate_launches_it(launch):
     assert "1 quantized" in errors
 
 
+@pytest.mark.gpu
+def test_a_program_can_still_choose_its_gpus(launch):
+    text = 'os.environ["CUDA_VISIBLE_DEVICES"] = "-1"; print(torch.cuda.is_available())'
+    assert ended(launch(text, *RUN, "app/host.py"))[:2] == (0, "False\n")
+
+
 @pytest.mark.parametrize(
     ("line", "shown"),
     [

@@ -89,6 +89,11 @@ def test_a_kernels_name_keeps_its_signature_and_its_formats(name):
     assert enabled.stats.quantized == 1
 
 
+def test_heads_that_do_not_group_are_an_error():
+    with pytest.raises(ValueError, match="multiple of k's"):
+        alias.sageattn(*qkv(heads=1, kv_heads=2))
+
+
 def test_an_lse_is_always_quantized_with_enables_formats():
     call = *(x.transpose(1, 2) for x in qkv()), "NHD"
     with enable(pv_dtype="fp16") as enabled:

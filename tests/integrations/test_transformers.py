@@ -62,6 +62,19 @@ def test_generating_with_a_cache(cache):
     assert relative_error(*both_ways(model, logits)) < 1e-5
 
 
+def test_grouped_heads_compile_whole_both_ways():
+    model, ids = gemma().eval(), torch.randint(50, (1, 100))
+    for always in (False, True):
+        torch.compiler.reset()
+        stats = register_transformers(always=always)
+        model.set_attn_implementation("sageattn256")
+        compiled = torch.compile(model, backend="eager", fullgraph=True)
+        with torch.no_grad():
+            out, expected = (each(ids, use_cache=False).logits for each in (compiled, model))
+        assert relative_error(out, expected) < 1e-5
+        assert stats.quantized == 4 * always
+
+
 def test_checkpointed_training_is_quantized_in_both_passes():
     stats, model = register_transformers(always=True, train=True), gemma()
     model.gradient_checkpointing_enable()
@@ -79,7 +92,8 @@ def test_a_model_that_it_would_get_wrong_is_refused():
     register_transformers()
     bloom = transformers.BloomConfig(vocab_size=50, hidden_size=64, n_layer=1, n_head=2)
     sinks = transformers.GptOssConfig(**SIZES, **HEADS, num_local_experts=4)
-    for config, shown in ((bloom, "bloom"), (sinks, "s_aux")):
+    eager = transformers.SplinterConfig(**SIZES, num_attention_heads=2)
+    for config, shown in ((bloom, "bloom"), (eager, "splinter"), (sinks, "s_aux")):
         with pytest.raises(UnsupportedError, match=shown):
             model = transformers.AutoModel.from_config(config, attn_implementation="sageattn256")
             model(torch.randint(50, (1, 10)))
