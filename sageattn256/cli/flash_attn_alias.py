@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,9 @@ from torch.nn.functional import pad
 from .. import flash_attn
 from ..errors import UnsupportedError
 
-VERSION = "2.8.3"  # the release whose signatures these are
+# On import, xformers refuses a later version and takes the extension module `flash_attn_gpu`.
+VERSION = "2.8.2"
+_KERNELS = "fwd", "bwd", "varlen_fwd", "varlen_bwd"
 # Programs import these beside the functions that they call, and give up on all if one is missing.
 _ONLY_IMPORTED = (
     "flash_attn_with_kvcache",
@@ -34,10 +37,11 @@ def serve() -> None:
     """Answer imports of `flash_attn`, and questions about its version, before any installed one."""
     functions = {name: getattr(flash_attn, name) for name in flash_attn.__all__}
     functions |= {name: _refusing(name) for name in _ONLY_IMPORTED}
+    extension = SimpleNamespace(**{name: _refusing(f"kernel {name}") for name in _KERNELS})
     padding = {f.__name__: f for f in (index_first_axis, pad_input, unpad_input)}
     modules: dict[str, dict[str, Any]] = {
         "flash_attn": {"__version__": VERSION, **functions},
-        "flash_attn.flash_attn_interface": functions,
+        "flash_attn.flash_attn_interface": {"flash_attn_gpu": extension, **functions},
         "flash_attn.bert_padding": padding,
         "flash_attn.layers": {},
         "flash_attn.layers.rotary": {"apply_rotary_emb": _refusing("apply_rotary_emb")},

@@ -43,7 +43,9 @@ def routed(
     if q.shape[1] != k.shape[1]:
         if k.shape[1] == 0 or q.shape[1] % k.shape[1]:
             check_tensors(q, k, v, None)  # it raises, where torch might broadcast
-        exact, baseline, named["enable_gqa"] = _grouped_by_torch, _GROUPED, True
+        exact, baseline, named["enable_gqa"] = _fused_by_torch, _FUSED, True
+    elif mask is not None and mask.dtype not in (torch.bool, q.dtype):
+        exact, baseline = _fused_by_torch, _FUSED
     out = function.take(own, exact, exact, baseline, tensors, named)
     return out if out.dtype == q.dtype else out.to(q.dtype)
 
@@ -107,16 +109,14 @@ def _autocast_only_harms(q: Tensor) -> bool:
 
 
 def _as_torch_takes(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> sdpa.Tensors:
-    """With one dtype that holds all three, and a 4-D mask that is bool or has that dtype."""
+    """With one dtype that holds all three, and a 4-D mask that is bool, float32 or of it."""
     if not q.dtype == k.dtype == v.dtype:
         dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     if mask is None:
         return q, k, v, None
     if mask.is_floating_point() and mask.dtype != q.dtype:
-        # A finite bias stays finite, or a row that is wholly behind it would lose its output.
-        finite = mask.to(q.dtype).clamp(min=torch.finfo(q.dtype).min)
-        mask = hiding(finite, ~mask.isneginf())
+        mask = mask.float()
     return q, k, v, mask[(None,) * (4 - mask.ndim)]
 
 
@@ -125,7 +125,7 @@ def _repeated(x: Tensor, q: Tensor) -> Tensor:
     return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
 
 
-def _grouped_by_torch(
+def _fused_by_torch(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -133,14 +133,19 @@ def _grouped_by_torch(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
-    enable_gqa: bool = True,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    """Without FlashAttention, torch may give grouped heads to its slow and hungry math kernel."""
+    """torch's attention, for what its fused kernels do not take as it is: a float32 mask beside
+    16-bit tensors, and grouped heads where FlashAttention cannot run."""
+    if attn_mask is not None and attn_mask.dtype == torch.float32 != q.dtype:
+        # A finite bias stays finite, or a row that is wholly behind it would lose its output.
+        finite = attn_mask.to(q.dtype).clamp(min=torch.finfo(q.dtype).min)
+        attn_mask = hiding(finite, ~attn_mask.isneginf())
     plain = attn_mask is None and (not is_causal or q.shape[2] == k.shape[2])
-    if not (plain and q.dtype != torch.float32 and torch_has_flash(q.device)):
+    if enable_gqa and not (plain and q.dtype != torch.float32 and torch_has_flash(q.device)):
         k, v, enable_gqa = _repeated(k, q), _repeated(v, q), False
     arguments = q, k, v, attn_mask, dropout_p, is_causal
     return torch_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
 
 
-_GROUPED = Baseline.like_torch(_grouped_by_torch)
+_FUSED = Baseline.like_torch(_fused_by_torch)

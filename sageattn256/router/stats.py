@@ -115,7 +115,7 @@ class Stats:
     def extend(self, rows: Sequence[Row]) -> None:
         """Add the counts of another process."""
         with _lock:
-            for layer, calls, outcome, *_ in rows:
+            for layer, calls, outcome in rows:
                 layers = self._counts.setdefault(outcome, {})
                 layers[layer] = layers.get(layer, 0) + calls
 

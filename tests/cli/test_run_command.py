@@ -114,8 +114,9 @@ def test_workers_are_quantized_and_flash_attention_is_found_in_every_way(launch,
             torch.set_num_threads(1)
             assert importlib.util.find_spec("flash_attn")
             assert not importlib.util.find_spec("flash_attn_interface")
-            assert importlib.metadata.version("flash-attn") == flash_attn.__version__ == "2.8.3"
+            assert importlib.metadata.version("flash-attn") == flash_attn.__version__ == "2.8.2"
             assert "flash_attn" in importlib.metadata.packages_distributions()
+            assert flash_attn.flash_attn_interface.flash_attn_gpu  # as xformers imports it
             work()
             for method in {"spawn", "fork"} & set(multiprocessing.get_all_start_methods()):
                 multiprocessing.get_context(method).Process(target=work).start()
