@@ -14,7 +14,7 @@ WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/u
 	$(wildcard tests/test_*_file*.py) tests/cli/test_pipeline_loading.py \
 	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor)
 
-.PHONY: demo test pytest kernels kernels-sample kernels-cu12 windows lint dist
+.PHONY: demo test pytest kernels kernels-sample kernels-cu12 windows comfyui lint dist
 
 demo: $(VENV)/.installed
 	$(RUN) -m sageattn256 demo $(ARGS)
@@ -44,6 +44,9 @@ kernels-cu12: $(VENV)/.installed $(NVRTC_12_8) $(NVRTC_12_6)
 
 windows: $(VENV)/.installed
 	.ci/wine $(RUN) $(VENV)/windows $(WINDOWS_TESTS) $(ARGS)
+
+comfyui: $(VENV)/.installed
+	.ci/comfyui $(RUN) $(VENV)/comfyui $(ARGS)
 
 lint: $(VENV)/.installed
 	$(RUN) -m ruff check .

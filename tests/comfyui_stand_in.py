@@ -1,6 +1,11 @@
-"""What the adapter uses of ComfyUI, and the order in which ComfyUI calls back."""
+"""What the adapter uses of ComfyUI, and the order in which ComfyUI calls back.
+
+The dispatcher, the containers and the memory compiler are those of releases after 0.30, as
+ComfyUI's pull requests and models show them. Nothing here comes from the package.
+"""
 
 import copy
+import functools
 import sys
 from contextlib import contextmanager
 from types import ModuleType
@@ -14,13 +19,43 @@ OWN, TORCH = torch.zeros(()), torch.ones(())
 PROMPT = torch.zeros(1, 24, 8)
 
 
-def reading_the_slot(func):
-    def wrapper(*args, **kwargs):
-        override = (kwargs.get("transformer_options") or {}).get(SLOT)
-        if override is None or kwargs.get("_inside_attn_wrapper"):
-            return func(*args, **kwargs)
-        return override(func, *args, **kwargs, _inside_attn_wrapper=True)
+class Container:
+    """Has a tensor until it is taken."""
 
+    def __init__(self, tensor):
+        self._held = [tensor]
+
+    def peek(self):
+        return self._held[0]
+
+    def take(self):
+        return self._held.pop()
+
+
+class Preference:
+    """What a checkpoint says of one layer's attention."""
+
+    def __init__(self, function=None, config=None):
+        self.function, self.config = function, config
+
+
+def dispatching(func):
+    """Tries the override, the preference, the function for containers, and then `func`."""
+
+    @functools.wraps(func)
+    def wrapper(*args, **kwargs):
+        preferred_attention = kwargs.pop("preferred_attention", None)
+        outermost, kwargs["_inside_attn_wrapper"] = "_inside_attn_wrapper" not in kwargs, True
+        override = (kwargs.get("transformer_options") or {}).get(SLOT) if outermost else None
+        if outermost and not override and preferred_attention and preferred_attention.function:
+            return preferred_attention.function(*args, **kwargs)
+        if isinstance(args[0], Container):
+            if unopened := getattr(override or wrapper, "container_function", None):
+                return unopened(*args, **kwargs)
+            args = *(x.take() for x in args[:3]), *args[3:]
+        return override(func, *args, **kwargs) if override else func(*args, **kwargs)
+
+    wrapper.container_function = None
     return wrapper
 
 
@@ -29,15 +64,28 @@ def attention_own(*args, **kwargs):
     return OWN
 
 
+@contextmanager
+def pause_malloc_graph(sync=False):
+    """A flag and not a count, so the end of an inner pause ends the outer one too."""
+    memory_compiler.recording = False
+    try:
+        yield
+    finally:
+        memory_compiler.recording = True
+
+
 attention_module = ModuleType("comfy.ldm.modules.attention")
-attention_module.optimized_attention = reading_the_slot(attention_own)
-attention_module.attention_pytorch = reading_the_slot(lambda *args, **kwargs: TORCH)
+attention_module.optimized_attention = dispatching(attention_own)
+attention_module.attention_pytorch = dispatching(lambda *args, **kwargs: TORCH)
+memory_compiler = ModuleType("comfy.model_prefetch")
+memory_compiler.pause_malloc_graph = pause_malloc_graph
 
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    monkeypatch.setitem(sys.modules, attention_module.__name__, attention_module)
-    attention_module.own_calls = []
+    for module in (attention_module, memory_compiler):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    attention_module.own_calls, memory_compiler.recording = [], True
 
 
 class Block(torch.nn.Module):

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 try:
-    from sageattn256.integrations.comfyui import tune_comfyui  # noqa: F401
+    from sageattn256.integrations.comfyui import describe  # noqa: F401
 except ImportError as error:
     raise ImportError(
         f"{error}. Install or update sageattn256 for ComfyUI's Python. In its checkout, run:"

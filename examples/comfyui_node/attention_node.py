@@ -5,9 +5,10 @@ from typing import Any
 
 import folder_paths
 
-from sageattn256.integrations.comfyui import patch_comfyui
+from sageattn256.integrations.comfyui import describe, patch_comfyui
 
-from .host import CATEGORY, FOLDER, Panel
+from .host import CATEGORY, FOLDER, SEARCH_ALIASES, in_the_nodes_words
+from .reports import Section, recorder
 
 NONE, AUTO = "none", "auto"
 FIRST_FIFTH = -1
@@ -17,12 +18,17 @@ def _steps(tooltip: str) -> tuple[str, dict[str, Any]]:
     return "INT", {"default": 0, "min": 0, "max": 10000, "tooltip": tooltip}
 
 
+def _render(samplings: list[Any]) -> list[Section]:
+    return [{"text": describe(samplings)}]
+
+
 class SageAttn256:
     DESCRIPTION = (
         "Runs this model's attention in 8 bits where that is faster. After sampling, the node"
         " shows how much faster attention ran, and why any call was not quantized."
     )
     CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
     FUNCTION = "patch"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("A copy of the model with quantized attention. The input is unchanged.",)
@@ -80,7 +86,8 @@ class SageAttn256:
                     {
                         "default": "",
                         "tooltip": "Blocks that stay exact, as in 0, 47-49. A number means that"
-                        " block of every list in the model; single_blocks.3 means just one.",
+                        " block of every list in the model; single_blocks.3 means just one."
+                        " Names from the console's table work too.",
                     },
                 ),
                 "density": (
@@ -100,7 +107,7 @@ class SageAttn256:
                         "default": FIRST_FIFTH,
                         "min": FIRST_FIFTH,
                         "max": 10000,
-                        "tooltip": "Steps at the start that use no density. -1 is the first fifth.",
+                        "tooltip": "Steps at the start that are not sparse. -1 is the first fifth.",
                     },
                 ),
                 "softmax": (
@@ -109,6 +116,17 @@ class SageAttn256:
                         "tooltip": "linear is faster and a little less accurate. It needs int8"
                         " values; other layers keep the exact one. auto is exact, or what the"
                         " profile says."
+                    },
+                ),
+                "max_error": (
+                    "FLOAT",
+                    {
+                        "default": 0.0,
+                        "min": 0.0,
+                        "max": 0.5,
+                        "step": 0.001,
+                        "tooltip": "Sparse attention within an error budget, in place of density:"
+                        " each head gets the density that it needs. 0 is off; try 0.03, for 3%.",
                     },
                 ),
             },
@@ -121,6 +139,7 @@ class SageAttn256:
         path = None if profile in (NONE, None) else folder_paths.get_full_path(FOLDER, profile)
         return 0 if path is None else os.stat(path).st_mtime_ns
 
+    @in_the_nodes_words()
     def patch(
         self,
         model: Any,
@@ -136,6 +155,7 @@ class SageAttn256:
         density: float = 1.0,
         dense_first_steps: int = FIRST_FIFTH,
         softmax: str = AUTO,
+        max_error: float = 0.0,
     ) -> tuple[Any]:
         path = None if profile == NONE else folder_paths.get_full_path_or_raise(FOLDER, profile)
         patched = patch_comfyui(
@@ -145,10 +165,11 @@ class SageAttn256:
             exact_last_steps=exact_last_steps,
             exact_blocks=exact_blocks,
             density=density,
+            max_error=max_error or None,
             dense_first_steps=None if dense_first_steps == FIRST_FIFTH else dense_first_steps,
             profile=path,
             denoiser=denoiser.strip() or None,
-            on_report=Panel(node_id).show,
+            on_finished=recorder(node_id, _render),
             pv_dtype=None if pv_dtype == AUTO else pv_dtype,
             pv_accum_dtype=None if pv_accum_dtype == AUTO else pv_accum_dtype,
             softmax=None if softmax == AUTO else softmax,

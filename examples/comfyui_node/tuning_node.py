@@ -4,8 +4,10 @@ import importlib.util
 import itertools
 import logging
 import re
+import shutil
 import sys
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,8 @@ import folder_paths
 from sageattn256.integrations.comfyui import tune_comfyui
 from sageattn256.tuning import DEFAULT_MAX_ERROR, TunedProfile
 
-from .host import CATEGORY, FOLDER, Panel
+from .host import CATEGORY, FOLDER, SEARCH_ALIASES, in_the_nodes_words
+from .reports import Section, recorder
 
 logger = logging.getLogger("sageattn256")
 
@@ -25,6 +28,7 @@ class SageAttn256Tune:
         " it shows the errors, and saves a profile for the Quantized Attention node."
     )
     CATEGORY = CATEGORY
+    SEARCH_ALIASES = SEARCH_ALIASES
     FUNCTION = "patch"
     RETURN_TYPES = ("MODEL",)
     OUTPUT_TOOLTIPS = ("A copy of the model that is measured whenever it samples.",)
@@ -74,6 +78,7 @@ class SageAttn256Tune:
             "hidden": {"node_id": "UNIQUE_ID"},
         }
 
+    @in_the_nodes_words()
     def patch(
         self,
         model: Any,
@@ -85,11 +90,11 @@ class SageAttn256Tune:
     ) -> tuple[Any]:
         folder, stem = Path(folder_paths.get_folder_paths(FOLDER)[0]), _stem(name)
         _check_can_save(folder)
-        panel = Panel(node_id)
+        record: Callable[[Section], None] = recorder(node_id, list)  # a section for each sampling
 
         def warn(text: str) -> None:
             logger.warning("[sageattn256] %s", text)
-            panel.show(text)
+            record({"text": text})
 
         def save(profile: TunedProfile) -> None:
             logger.info("[sageattn256] %s", profile)
@@ -98,13 +103,22 @@ class SageAttn256Tune:
                 profile.save(path)
                 logger.info("[sageattn256] Saved the profile as %s", path)
                 profile.save_picture(picture := path.with_suffix(".png"))
-                panel.show(f"Saved as {path.name}\n{profile.summary()}", picture)
+                text = f"Saved as {path.name}\n{profile.summary()}"
+                record({"text": text, "picture": _viewable(picture)})
             except OSError as error:  # raising would cost the user the sampled latent too
                 warn(f"Cannot save in {folder}: {error}")
 
         return (
             tune_comfyui(model, save, warn, max_error_percent / 100, always=always, sparse=sparse),
         )
+
+
+def _viewable(picture: Path) -> str:
+    """The name of a copy in ComfyUI's temp folder. The browser may not read its models."""
+    copy = Path(folder_paths.get_temp_directory(), f"sageattn256_{uuid.uuid4().hex}.png")
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(picture, copy)
+    return copy.name
 
 
 def _stem(name: str) -> str:

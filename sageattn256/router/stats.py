@@ -51,6 +51,14 @@ class Row(NamedTuple):
     outcome: Outcome
 
 
+def gain_of(rows: Sequence[Row]) -> tuple[float | None, float]:
+    """The speedup of the quantized calls that were timed, if any was, and the seconds saved."""
+    timed = [(calls * x.saved_ms, x.speedup) for _, calls, x in rows if x.saved_ms]
+    saved_ms = sum(ms for ms, _ in timed)
+    quantized_ms = sum(ms / (speedup - 1) for ms, speedup in timed)
+    return 1 + saved_ms / quantized_ms if quantized_ms else None, saved_ms / 1e3
+
+
 class Stats:
     """Calls by layer, shape and outcome. `print` it for a report. Safe to share among threads.
 
@@ -88,17 +96,12 @@ class Stats:
 
         A step gains less where the GPU waits for the host.
         """
-        return sum(row.calls * row.outcome.saved_ms for row in self.rows()) / 1e3
+        return gain_of(self.rows())[1]
 
     @property
     def speedup(self) -> float | None:
         """Of the quantized calls that were timed, taken together."""
-        quantized_ms = sum(
-            calls * outcome.saved_ms / (outcome.speedup - 1)
-            for _, calls, outcome in self.rows()
-            if outcome.saved_ms
-        )
-        return 1 + 1e3 * self.saved_seconds / quantized_ms if quantized_ms else None
+        return gain_of(self.rows())[0]
 
     def rows(self) -> list[Row]:
         with _lock:

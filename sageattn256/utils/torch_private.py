@@ -55,6 +55,11 @@ def spin_stream(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def storage_use_count(storage: torch.UntypedStorage) -> int:
+    """How many tensors hold this storage. Its Python object counts as one more."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
 def is_in_forward_mode() -> bool:
     """Whether a level of forward-mode autograd is open."""
     return forward_ad._current_level >= 0

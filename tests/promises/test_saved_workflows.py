@@ -21,16 +21,19 @@ PACK = Path(__file__).parents[2] / "examples/comfyui_node/__init__.py"
 
 @pytest.fixture
 def comfyui(tmp_path, monkeypatch):
-    """Stands in for the modules of ComfyUI that a node imports. Returns its server."""
+    """Stands in for the modules of ComfyUI that a node imports."""
     folders, server = mock.MagicMock(models_dir=str(tmp_path)), mock.MagicMock()
     folders.get_folder_paths.return_value = [tmp_path]
     folders.get_temp_directory.return_value = tmp_path / "temp"
     folders.get_filename_list.return_value = ["profile.json"]
-    server.PromptServer.instance.prompt_queue.get_current_queue_volatile.return_value = [], []
+    job = 0, "job", {"6": {"class_type": "KSampler", "inputs": {}}}, {}, ["6"]
+    server.PromptServer.instance.prompt_queue.get_current_queue_volatile.return_value = [job], []
+    server.PromptServer.instance.last_node_id = "6"
+    monkeypatch.setitem(sys.modules, "aiohttp", mock.MagicMock())
     monkeypatch.setitem(sys.modules, "folder_paths", folders)
     monkeypatch.setitem(sys.modules, "server", server)
     before = set(sys.modules)
-    yield server.PromptServer.instance
+    yield
     for name in set(sys.modules) - before:  # forget those that would keep a stand-in
         if name.partition(".")[0] == "copied":
             del sys.modules[name]
@@ -66,6 +69,11 @@ def patched(node, **widgets):
     return getattr(node(), node.FUNCTION)(model=Model(), node_id="2", **widgets)[0]
 
 
+def report():
+    (section,) = sys.modules["copied.reports"].reports_of("job")["2"]
+    return section["text"]
+
+
 def attention(attend):
     return attend(*[tokens()] * 3, 2, skip_reshape=True)
 
@@ -85,12 +93,11 @@ def test_a_node_keeps_its_inputs_and_adds_only_optional_ones_after_them(nodes, n
         assert options.items() <= found[3].items(), name
 
 
-def test_the_first_workflow_samples_and_reports(nodes, comfyui):
+def test_the_first_workflow_samples_and_reports(nodes):
     saved = widgets(nodes, "workflow.json", "SageAttn256") | {"always": True}
     out = patched(nodes["SageAttn256"], **saved).forward(attention)
     assert torch.equal(out, sageattn(*[tokens()] * 3).transpose(1, 2).flatten(2))
-    sent = str(comfyui.mock_calls[-1])
-    assert "1 quantized" in sent and "'2'" in sent
+    assert "1 quantized" in report()
 
 
 def test_the_attention_node_keeps_every_saved_setting(nodes):
@@ -124,12 +131,12 @@ def test_the_tuning_node_keeps_every_saved_setting(nodes, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "ran"),
     [
-        ({"softmax": "auto"}, "int8/int8/fp32'"),
+        ({"softmax": "auto"}, "int8/int8/fp32"),
         ({"softmax": "linear"}, "int8/int8/fp32/linear"),
         ({"softmax": "linear", "pv_dtype": "fp16"}, "int8/fp16/fp32, exact softmax"),
     ],
 )
-def test_a_saved_workflow_can_be_given_a_softmax(nodes, comfyui, settings, ran):
+def test_a_saved_workflow_can_be_given_a_softmax(nodes, settings, ran):
     saved = widgets(nodes, "workflow.json", "SageAttn256") | {"always": True}
     patched(nodes["SageAttn256"], **saved | settings).forward(attention)
-    assert f"1 quantized: reference {ran}" in str(comfyui.mock_calls[-1])
+    assert f"1 quantized: reference {ran}" in report().splitlines()

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ...router.steps import Step, nearest
+from .call import OPTIONS
 from .text import text_tokens
 
 
@@ -22,7 +23,7 @@ class Forward:
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.inputs.get("transformer_options", {})
+        return self.inputs.get(OPTIONS, {})
 
     @cached_property
     def text(self) -> slice | None:

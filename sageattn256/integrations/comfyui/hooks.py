@@ -10,18 +10,18 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
-from .call import Attention, HostCall, torch_attention
+from ...profile import ProfileError
+from ...utils.one_off import one_off_under
+from .call import OPTIONS, Attention, HostCall, memory_compiler_pause, torch_attention
 from .forward import Forward
 from .layers import calling_module, named_modules
+from .override import OVERRIDE, Ours, Override, as_it_came, intercepted, receiving
 
-OVERRIDE = "optimized_attention_override"  # ComfyUI's key in `transformer_options`
 CALLBACKS = "sageattn256"  # the key of our callbacks on a ModelPatcher
 
 REPLACED = "Not in effect: a later sageattn256 node took this one's place."
@@ -39,7 +39,7 @@ TAKEN = "taken by another attention node"
 OUTSIDE = "outside the model"  # in place of a layer's name
 
 _FUNCTIONS = "optimized_attention", "optimized_attention_masked"
-_INPUTS = "x", "t", "c_concat", "c_crossattn", "control", "transformer_options"  # of apply_model
+_INPUTS = "x", "t", "c_concat", "c_crossattn", "control", OPTIONS  # of apply_model
 
 
 class Node(Protocol):
@@ -62,12 +62,12 @@ class Node(Protocol):
 def attach(model: Any, node: Node) -> Any:
     """A clone of `model`, a ModelPatcher, whose attention calls go to `node`."""
     clone = model.clone()
-    options = clone.model_options.setdefault("transformer_options", {})
+    options = clone.model_options.setdefault(OPTIONS, {})
     earlier = options.get(OVERRIDE)
-    if isinstance(earlier, _Override):  # or it would quantize what this node keeps exact
+    if isinstance(earlier, Ours):  # or it would quantize what this node keeps exact
         earlier = earlier.earlier
     hook = _Hook(node)
-    options[OVERRIDE] = _Override(earlier, hook)
+    options[OVERRIDE] = Ours(earlier, hook)
     clone.add_callback_with_key("on_pre_run", CALLBACKS, hook.pre_run)
     clone.add_callback_with_key("on_cleanup", CALLBACKS, hook.cleanup)
     return clone
@@ -97,14 +97,16 @@ class _Hook:
         wrapper = functools.partial(self._apply_model, patcher, model.apply_model)
         undo.enter_context(_replaced(vars(model), "apply_model", wrapper))
         for namespace, name in _attention_functions():
-            undo.enter_context(_replaced(namespace, name, _with_override(namespace[name])))
+            undo.enter_context(_replaced(namespace, name, intercepted(namespace[name])))
 
     def cleanup(self, patcher: Any) -> None:
         if (undo := self.running.pop(id(patcher), None)) is not None:
             undo.close()
             if not self.running:
                 # ComfyUI cleans up in a `finally`, so an error or an interrupt is still in flight.
-                self.node.finish(STOPPED if sys.exc_info()[0] else self.failure)
+                error = sys.exc_info()[1]
+                cause = f"\nThe cause: {error}" if isinstance(error, ProfileError) else ""
+                self.node.finish(STOPPED + cause if error else self.failure)
 
     def _apply_model(
         self, patcher: Any, apply_model: Callable[..., Tensor], /, *args: Any, **kwargs: Any
@@ -115,96 +117,49 @@ class _Hook:
         forward = Forward(
             patcher.model.diffusion_model, dict(zip(_INPUTS, args, strict=False)) | kwargs
         )
-        with _running((self, forward)):
+        with receiving(_Pass(self, forward)):
             out = apply_model(*args, **kwargs)
         self.node.end_forward(forward)
         return out
 
-    def locate(self, forward: Forward) -> None:
-        """Names the call that has just arrived."""
-        self.failure = None
-        module = calling_module()
-        if id(module) in self.names:
-            forward.layer, forward.position = self.names[id(module)], forward.calls
+    def receive(self, proceed: Callable[[Override], Tensor]) -> Tensor:
+        """A call with this node's options, outside a pass of its model."""
+        if not self.running:
+            return self.serve(proceed, None)
+        self.node.miss(OUTSIDE, SECOND_MODEL)
+        return proceed(as_it_came)
+
+    def serve(self, proceed: Callable[[Override], Tensor], forward: Forward | None) -> Tensor:
+        reached = False
+
+        def attend(function: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
+            nonlocal reached
+            reached = True
+            with one_off_under(memory_compiler_pause()):
+                return self.node.attend(HostCall(function, args, kwargs), forward)
+
+        out = proceed(attend)
+        if not reached:
+            self.node.miss(OUTSIDE if forward is None else forward.layer, TAKEN)
+        return out
+
+
+@dataclass
+class _Pass:
+    """Names each call of one forward pass."""
+
+    hook: _Hook
+    forward: Forward
+
+    def receive(self, proceed: Callable[[Override], Tensor]) -> Tensor:
+        hook, forward, module = self.hook, self.forward, calling_module()
+        hook.failure = None
+        if id(module) in hook.names:
+            forward.layer, forward.position = hook.names[id(module)], forward.calls
             forward.calls += 1
         else:
             forward.layer, forward.position = type(module).__name__, None
-
-
-# The pass that this thread is in. While one of its calls is under way it is _IN_CALL.
-_current: ContextVar[Any] = ContextVar("sageattn256_forward", default=None)
-_IN_CALL = object()
-
-
-@contextmanager
-def _running(state: object) -> Iterator[None]:
-    token = _current.set(state)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
-@dataclass(frozen=True, eq=False)
-class _Override:
-    """Our attention override. One that was set earlier goes first, with ours as its function.
-
-    The earlier one may change the inputs, as regional prompts do.
-    """
-
-    earlier: Attention | None
-    hook: _Hook | None = None  # whose options these are
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "_Override":
-        """Later nodes deep-copy the options but share the callbacks, which must stay with this."""
-        return self
-
-    # A compiled block is reused for every layer, and could not hold each one's name.
-    @torch.compiler.disable
-    def __call__(self, func: Attention, /, *args: Any, **kwargs: Any) -> Tensor:
-        state = _current.get()
-        hook, forward = state if isinstance(state, tuple) else (self.hook, None)
-        if state is _IN_CALL or hook is None:
-            return self._after_earlier(func, args, kwargs)
-        if forward is None and hook.running:
-            hook.node.miss(OUTSIDE, SECOND_MODEL)
-            return self._after_earlier(func, args, kwargs)
-        if forward is not None:
-            hook.locate(forward)
-        reached = False
-
-        def attention(*args: Any, **kwargs: Any) -> Tensor:
-            nonlocal reached
-            reached = True
-            return hook.node.attend(HostCall(func, args, kwargs), forward)
-
-        with _running(_IN_CALL):
-            out = self._after_earlier(attention, args, kwargs)
-        if not reached:
-            hook.node.miss(OUTSIDE if forward is None else forward.layer, TAKEN)
-        return out
-
-    def _after_earlier(self, func: Attention, args: Any, kwargs: Any) -> Tensor:
-        if self.earlier is None:
-            return func(*args, **kwargs)
-        return self.earlier(func, *args, **kwargs)
-
-
-@functools.cache  # the same function in every sampling, or a compiled model would compile again
-def _with_override(function: Attention) -> Attention:
-    """ComfyUI's attention function with our override, whatever options it is given.
-
-    torch.compile does notice that a function is another one.
-    """
-
-    @torch.compiler.disable
-    def attention(*args: Any, **kwargs: Any) -> Tensor:
-        if isinstance(_current.get(), tuple):
-            options = kwargs.get("transformer_options") or {}
-            kwargs["transformer_options"] = options | {OVERRIDE: _Override(options.get(OVERRIDE))}
-        return function(*args, **kwargs)
-
-    return attention
+        return hook.serve(proceed, forward)
 
 
 def _attention_functions() -> Iterator[tuple[dict[str, Any], str]]:

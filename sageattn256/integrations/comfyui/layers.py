@@ -1,8 +1,9 @@
 """The names of a ComfyUI model's layers and blocks."""
 
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
 
 from torch import nn
 
@@ -23,9 +24,14 @@ def calling_module() -> nn.Module | None:
     ComfyUI tells an override nothing of its caller. Forward hooks would slow down every module,
     and go unnoticed by a graph that was compiled before they were added.
     """
+    return caller_locals(lambda code: code.co_name == MODULE_CALL).get("self")
+
+
+def caller_locals(wanted: Callable[[CodeType], bool]) -> Mapping[str, Any]:
+    """The variables of the innermost such function that is running on this thread, if any is."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == MODULE_CALL:
-            return frame.f_locals["self"]
+        if wanted(frame.f_code):
+            return frame.f_locals
         frame = frame.f_back
-    return None
+    return {}

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -17,15 +16,19 @@ from ...router.stats import LEFT, Outcome, Stats
 from ...router.steps import DENSE, ORDINARY, UNKNOWN_STEP, Steps
 from .call import HOST, HostCall
 from .forward import Forward
-from .hooks import OUTSIDE, REPLACED, STOPPED, attach
+from .hooks import NO_CALLS, NO_FORWARD, OUTSIDE, TAKEN, attach
 from .layers import DENOISER
 from .profiles import ByName, ByOrder, matcher
-from .report import summary
+from .report import Sampling, describe, sparsity
 from .text import text_note
 
 logger = logging.getLogger("sageattn256")
 
-FULL_PRECISION = "the model asks for full precision"
+IDLE = "Neither density nor max_error is set, so dense_first_steps does nothing"
+DISPLACED = (
+    "Exact calls ran torch's attention in place of the checkpoint's preferred one."
+    " That may cost time, which the gain leaves out."
+)
 
 
 def patch_comfyui(
@@ -36,11 +39,13 @@ def patch_comfyui(
     exact_last_steps: int = 0,
     exact_blocks: str = "",
     density: float | None = None,
+    max_error: float | None = None,
     dense_first_steps: int | None = None,
     profile: Profile | str | os.PathLike[str] | None = None,
     denoiser: str | None = None,
     on_sampled: Callable[[Stats], object] | None = None,
     on_report: Callable[[str], object] | None = None,
+    on_finished: Callable[[Sampling], object] | None = None,
     **sageattn_options: str | None,
 ) -> Any:
     """A clone of `model`, a ComfyUI ModelPatcher, with quantized attention.
@@ -50,11 +55,13 @@ def patch_comfyui(
         exact_first_steps, exact_last_steps: steps of each sampling that stay exact.
         exact_blocks: blocks that stay exact, as in "0, 47-49" or "single_blocks.3".
         density: as in `sageattn`, for the calls that it makes faster. Text tokens stay dense.
-        dense_first_steps: steps of each sampling without a density. None is the first fifth.
+        max_error: as in `sageattn`, in place of a density.
+        dense_first_steps: steps of each sampling that are not sparse. None is the first fifth.
         profile: each layer's precision from tuning, or the path of a saved one.
         denoiser: which of the profile's models this is, if it has several.
         on_sampled: is given the counts of each sampling when it ends. They are logged as well.
         on_report: is given a few lines of plain text about each sampling, warnings included.
+        on_finished: is given each sampling's record. `describe` makes one report of several.
         sageattn_options: `backend`, `qk_dtype`, `pv_dtype`, `pv_accum_dtype` and `softmax` of
             `sageattn`. A call that cannot have the linear softmax gets the exact one.
     """
@@ -67,41 +74,54 @@ def patch_comfyui(
     steps = Steps(exact_first_steps, exact_last_steps, dense_first_steps)
     blocks = Blocks(exact_blocks, {DENOISER: network})
     flags = {"always": always, "strict": False, "train": False}
-    policy = Policy(steps, blocks, profile, density, **flags, **sageattn_options)
+    density = None if density == 1 else density  # off, also beside a profile or a budget
+    policy = Policy(steps, blocks, profile, density, max_error, **flags, **sageattn_options)
     layers = None if profile is None else matcher(profile, denoiser, network)
-    return attach(model, _Quantizer(policy, layers, on_sampled, on_report, Stats(HOST)))
+
+    def finished(sampling: Sampling, stats: Stats) -> None:
+        if on_finished is not None:
+            on_finished(sampling)
+        if on_report is not None:
+            on_report(describe([sampling]))
+        if on_sampled is not None and sampling.failure in (None, NO_CALLS, NO_FORWARD):
+            on_sampled(stats)
+
+    return attach(model, _Quantizer(policy, layers, finished))
 
 
-@dataclass
 class _Quantizer:
-    policy: Policy
-    profile: ByName | ByOrder | None
-    on_sampled: Callable[[Stats], object] | None
-    on_report: Callable[[str], object] | None
-    stats: Stats  # of the latest sampling
-    density_note: str | None = None
+    def __init__(
+        self,
+        policy: Policy,
+        profile: ByName | ByOrder | None,
+        finished: Callable[[Sampling, Stats], object],
+    ) -> None:
+        self._policy, self._profile, self._finished = policy, profile, finished
+        self.start()
 
     def start(self) -> None:
-        self.stats, self.density_note = Stats(HOST), None
-        if self.policy.steps.dense_first_steps is not None and not self.policy.sparse:
-            self.density_note = "No density is set, so dense_first_steps does nothing"
+        self._stats = Stats(HOST)
+        self._why_dense: str | None = None
+        self._text_note: str | None = None
+        self._displaced = False
 
     def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
         layer = OUTSIDE if forward is None else forward.layer
         request = self._request(call, layer, forward)
-        leave = FULL_PRECISION if call.wants_full_precision else None
-        if request.keep_exact == NOT_TUNED or (leave and request.keep_exact is None):
-            self.miss(layer, leave or NOT_TUNED)
+        exact = request.keep_exact not in (None, NOT_TUNED) and not call.unknown
+        if not exact and (reason := call.why_leave or request.keep_exact):
+            self.miss(layer, reason)
             return call.leave()
-        caller = Caller(request, layer, self.stats)
+        caller = Caller(request, layer, self._stats, call.gives_up_query)
         keywords: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.enable_gqa}
         out = attend(caller, call.baseline(), call.q, call.k, call.v, call.mask, **keywords)
         if out is not None:
             return call.output(out)
-        return call.leave() if request.keep_exact is None else call.exact()
+        self._displaced |= exact and call.preferred is not None
+        return call.exact() if exact else call.leave()
 
     def _request(self, call: HostCall, layer: str, forward: Forward | None) -> Request:
-        policy = self.policy
+        policy = self._policy
         # Finding the step waits for the GPU.
         step = forward.step if forward and (policy.steps.any_exact or policy.sparse) else None
         phase, tokens, tuned = policy.steps.phase(step), NO_TOKENS, None
@@ -109,33 +129,33 @@ class _Quantizer:
             phase = DENSE if phase == ORDINARY else phase
             if policy.exact_blocks:
                 return Request(keep_exact=CHOSEN_BLOCK)
-        elif self.profile is not None:
-            tuned = self.profile.layer(forward, call.q.size(-3), call.q.size(-1))
+        elif self._profile is not None:
+            tuned = self._profile.layer(forward, call.q.size(-3), call.q.size(-1))
         if policy.sparse and forward is not None and phase == ORDINARY:
-            self.density_note = text_note(forward.denoiser, forward.text)
+            self._text_note = text_note(forward.denoiser, forward.text)
             tokens = NO_TOKENS if forward.text is None else (forward.text.start, forward.text.stop)
-        elif policy.sparse and step is None:
-            self.density_note = f"No density: {UNKNOWN_STEP}"
-        elif policy.sparse:  # until a later step is an ordinary one
-            self.density_note = self.density_note or "No density: every step was dense or exact"
+        elif policy.sparse:
+            self._why_dense = UNKNOWN_STEP if step is None else "every step was dense or exact"
         return policy.request(layer, phase, tokens, in_profile=tuned or "")
 
     def miss(self, layer: str, reason: str) -> None:
-        self.stats.add(layer, Outcome((), 0, LEFT, reason))
+        self._stats.add(layer, Outcome((), 0, LEFT, reason))
 
     def end_forward(self, forward: Forward) -> None:
-        if self.profile is not None:
-            self.profile.end_forward(forward)
+        if self._profile is not None:
+            self._profile.end_forward(forward)
 
     def finish(self, failure: str | None) -> None:
-        stats = self.stats
-        warnings = [text for text in (failure, self.profile and self.profile.warning) if text]
-        notes = [self.density_note] if self.density_note else []
+        policy, stats = self._policy, self._stats
+        idle = policy.steps.dense_first_steps is not None and not policy.sparse
+        doubts = IDLE * idle, DISPLACED * self._displaced, self._profile and self._profile.warning
+        notes = [text for text in doubts if text]
+        # A GPU that has failed cannot be read.
+        findings = [] if failure else list(stats.findings().values())
+        why_dense = self._why_dense or (TAKEN if policy.sparse else None)
+        sampling = Sampling(stats.rows(), findings, failure, notes, why_dense, self._text_note)
         if failure is None:
-            logger.info("[sageattn256] %s", "\n".join([str(stats), *notes]))
-        for warning in warnings:
+            logger.info("[sageattn256] %s", "\n".join([str(stats), *sparsity([sampling])]))
+        for warning in filter(None, (failure, *notes)):
             logger.warning("[sageattn256] %s", warning)
-        if self.on_report is not None:
-            self.on_report("\n".join(warnings if failure else [summary(stats), *notes, *warnings]))
-        if self.on_sampled is not None and failure not in (REPLACED, STOPPED):
-            self.on_sampled(stats)
+        self._finished(sampling, stats)

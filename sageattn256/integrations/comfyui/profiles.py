@@ -37,9 +37,8 @@ def matcher(profile: Profile, denoiser: str | None, model: nn.Module) -> "ByName
     if denoiser is None and len(names) == 1:
         denoiser = names[0]
     if denoiser is None or denoiser not in names:
-        raise ProfileError(
-            f"set denoiser to one of the profile's models, {names}; got {denoiser!r}"
-        )
+        got = f"; got {denoiser!r}" if denoiser else ""
+        raise ProfileError(f"set denoiser to one of the profile's models: {', '.join(names)}{got}")
     tuned = profile.denoisers[denoiser]
     return ByName(profile, tuned, model) if denoiser == DENOISER else ByOrder(profile, tuned)
 
@@ -53,8 +52,7 @@ class ByName:
         found = identify(model)
         if (found.class_name, found.config) != (tuned.class_name, tuned.config):
             raise _mismatch(
-                tuned,
-                f"with the blocks {tuned.config}, not a {found.class_name} with {found.config}",
+                tuned, f"with {_blocks(tuned)}, not a {found.class_name} with {_blocks(found)}"
             )
         if unknown := profile.layers.keys() - dict(named_modules(model)).keys():
             raise _mismatch(tuned, f"with a layer {min(unknown)!r}, which this one lacks")
@@ -109,6 +107,10 @@ class ByOrder:
             " A node that adds, skips or replaces attention has the same effect, but not on a"
             " profile from the tuning node",
         )
+
+
+def _blocks(denoiser: Denoiser) -> str:
+    return " and ".join(f"{count} {name}" for name, count in denoiser.config.items()) or "no blocks"
 
 
 def _mismatch(tuned: Denoiser, detail: str) -> ProfileError:

@@ -13,7 +13,8 @@ from ...tuning.call import Sdpa
 from ...tuning.measure import Measurer, spread
 from ...tuning.result import TunedProfile, conclude
 from ...tuning.settings import DEFAULT_MAX_ERROR, DEFAULT_SAMPLES, check_settings
-from .call import HostCall
+from ...utils.one_off import one_off
+from .call import HOST, HostCall
 from .forward import Forward
 from .hooks import TAKEN, attach
 from .layers import DENOISER
@@ -66,10 +67,11 @@ class _Tuner:
         self._measured: set[object] = set()
 
     def attend(self, call: HostCall, forward: Forward | None) -> Tensor:
-        if call.wants_full_precision:
+        if call.why_leave:
             return call.leave()
         if forward is not None and forward.position is not None:
-            self._observe(call, forward)
+            with one_off():
+                self._observe(call, forward)
         return call.exact()
 
     def _observe(self, call: HostCall, forward: Forward) -> None:
@@ -83,7 +85,7 @@ class _Tuner:
             self._measurer.count(forward.layer, sdpa, step)
         else:
             self._measured.add(sample)
-            self._measurer.measure(forward.layer, sdpa, step, forward.text, call.exact)
+            self._measurer.measure(forward.layer, sdpa, step, forward.text, call.rehearse_exact)
 
     def miss(self, layer: str, reason: str) -> None:
         pass
@@ -96,5 +98,5 @@ class _Tuner:
             self._on_measured(self._measurer, tuple(self._calls))
         else:
             self._on_failure(
-                failure or f"Nothing to measure: every call needs full precision, or was {TAKEN}."
+                failure or f"Nothing to measure: every call must be left to {HOST}, or was {TAKEN}."
             )

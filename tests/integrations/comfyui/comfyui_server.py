@@ -20,8 +20,10 @@ from safetensors.torch import load_file
 
 ROOT = Path(__file__).parents[3]
 PACK = ROOT / "examples" / "comfyui_node"
+RELEASED = ROOT / "tests" / "promises" / "released"
+TORCH_ATTENTION = "--use-pytorch-cross-attention"
 STEPS = 4
-TIMEOUT_S = 600
+TIMEOUT_S = 300
 
 needs_comfyui = pytest.mark.skipif(
     not os.environ.get("COMFYUI_PATH"), reason="set COMFYUI_PATH to a ComfyUI checkout"
@@ -44,12 +46,12 @@ def rows(log):
 
 
 @contextmanager
-def serving(base, pack, flag="--use-pytorch-cross-attention", path=()):
+def serving(base, pack, flags=(TORCH_ATTENTION,), path=()):
     """`pack` is copied into custom_nodes. Only what is in `path` counts as installed."""
     others = shutil.ignore_patterns(".*", "__pycache__", "build", "tests")
     shutil.copytree(pack, base / "custom_nodes" / "sageattn256", ignore=others)
     shutil.copy(Path(__file__).with_name("tiny_comfyui_nodes.py"), base / "custom_nodes")
-    server = Server(base, flag, os.pathsep.join(map(str, path)))
+    server = Server(base, flags, os.pathsep.join(map(str, path)))
     try:
         server.wait_for(lambda: "To see the GUI" in server.log.read_text("utf-8"))
         yield server
@@ -59,12 +61,12 @@ def serving(base, pack, flag="--use-pytorch-cross-attention", path=()):
 
 
 class Server:
-    def __init__(self, base, flag, path):
+    def __init__(self, base, flags, path):
         self.base, self.log, self.saves = base, base / "server.log", itertools.count()
         self.profiles = base / "models" / "sageattn256"
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
-        command = [os.environ.get("COMFYUI_PYTHON", sys.executable), "main.py", "--cpu", flag]
+        command = [os.environ.get("COMFYUI_PYTHON", sys.executable), "main.py", "--cpu", *flags]
         command += ["--listen", "127.0.0.1", "--port", str(self.port), "--disable-api-nodes"]
         command += ["--base-directory", str(base), "--database-url", "sqlite:///:memory:"]
         with self.log.open("wb") as log:
@@ -128,13 +130,15 @@ class Server:
             nodes["sigmas"] = "BasicScheduler", {"model": model, **schedule}
             sampling |= {name: [name, 0] for name in ("guider", "noise", "sampler", "sigmas")}
             nodes["sample"] = "SamplerCustomAdvanced", sampling
-        saving = {"samples": ["sample", 0], "filename_prefix": f"latent{next(self.saves)}"}
+        nodes["video"] = "FirstLatent", {"samples": ["sample", 0]}
+        saving = {"samples": ["video", 0], "filename_prefix": f"latent{next(self.saves)}"}
         nodes["save"] = "SaveLatent", saving
 
         graph = {name: {"class_type": kind, "inputs": x} for name, (kind, x) in nodes.items()}
         start = self.log.stat().st_size
-        job = self.request("/prompt", {"prompt": graph})["prompt_id"]
+        job = self.request("/prompt", {"prompt": graph, "client_id": "test"})["prompt_id"]
         history = self.wait_for(lambda: self.request(f"/history/{job}"))[job]
+        self.reports = self.request(f"/sageattn256/reports/{job}")
         return history, self.log.read_bytes()[start:].decode()
 
     def sample(self, *patches, **options):

@@ -42,8 +42,9 @@ def test_the_first_steps_stay_dense(dense_first_steps, dense):
     [
         ("Flux", slice(TEXT), f"the first {TEXT} tokens"),
         ("ErnieImageModel", slice(-TEXT, None), f"the last {TEXT} tokens"),
+        ("Flux3", slice(-TEXT, None), f"the last {TEXT} tokens"),
         ("WanModel", None, "its own cross-attention"),
-        ("Unknown", None, "no text tokens were found"),
+        ("Unknown", None, "No text tokens were found"),
     ],
 )
 def test_the_text_stays_dense(class_name, text, report):
@@ -53,7 +54,7 @@ def test_the_text_stays_dense(class_name, text, report):
 
 
 def test_a_profile_gives_each_layer_its_own():
-    model, _ = patched(profile=profile(b=0.4), dense_first_steps=0)
+    model, _ = patched(profile=profile(b=0.4), density=1.0, dense_first_steps=0)
     first, second = model.forward(lambda attend: (body(attend), body(attend)))
     assert torch.equal(first, sageattn(*QKV)) and torch.equal(second, sageattn(*QKV, density=0.4))
 
@@ -61,13 +62,28 @@ def test_a_profile_gives_each_layer_its_own():
 @pytest.mark.parametrize(
     ("options", "report"),
     [
-        ({"density": 0.4}, "every step was dense"),
+        ({"density": 0.4}, "No call was sparse: every step was dense"),
         ({"density": 1.0, "dense_first_steps": 3}, "dense_first_steps does nothing"),
     ],
 )
 def test_a_setting_without_effect_is_reported(options, report):
     model, texts = patched(**options)
     assert torch.equal(*model.sample(body), sageattn(*QKV)) and report in texts[0]
+
+
+def test_the_text_goes_unmentioned_where_no_call_was_sparse():
+    model, texts = patched("Flux", density=0.4, dense_first_steps=0)
+    model.forward(lambda attend: attend(QKV[0][:, :, :64], *QKV[1:], 1, skip_reshape=True))
+    assert texts[0].splitlines()[1:] == [
+        "1 quantized: reference int8/int8/fp32, dense: not self-attention",
+        "No call was sparse, for the reasons above",
+    ]
+
+
+def test_a_budget_keeps_the_text_dense_and_reports_what_it_found():
+    model, texts = patched("Flux", max_error=0.3, density=1.0, dense_first_steps=0)
+    assert torch.equal(model.forward(body), sageattn(*QKV, max_error=0.3, dense_tokens=slice(TEXT)))
+    assert "max_error found a mean density of" in texts[0] and "text stayed dense" in texts[0]
 
 
 def test_an_unknown_step_stays_dense():
@@ -79,6 +95,7 @@ def test_an_unknown_step_stays_dense():
     ("options", "message"),
     [
         ({"density": 0}, "got 0"),
+        ({"density": 0.5, "max_error": 0.03}, "density=0.5 would do nothing"),
         ({"density": 0.5, "dense_first_steps": -2}, "-2"),
         ({"density": 0.5, "profile": profile(a=0.2)}, "density=0.5 would do nothing"),
     ],

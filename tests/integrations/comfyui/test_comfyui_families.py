@@ -51,6 +51,8 @@ RENAMED = {
     "Krea 2": {"text_fusion.": "txtfusion.", "transformer_blocks.": "blocks."},
     "ERNIE-Image": {},
 }
+# These have no twin in diffusers here.
+JOINT = ["Boogu", "CogVideoX", "JoyImage", "Mage-Flow", "OmniGen 2"]
 
 
 def in_comfyui(layer, family):
@@ -70,7 +72,7 @@ def test_diffusers_quantizes_every_call(family):
 
 
 @needs_comfyui
-@pytest.mark.parametrize("family", RENAMED)
+@pytest.mark.parametrize("family", [*RENAMED, *JOINT, "Lens", "MiniMax-H3"])
 def test_comfyui_quantizes_every_call(server, family):
     server.require("TinyModel", family)
     expected, _ = server.sample(family=family)
@@ -99,7 +101,7 @@ def test_a_diffusers_profile_lands_on_the_same_layers(server, family):
 
 
 @needs_comfyui
-@pytest.mark.parametrize("family", RENAMED)
+@pytest.mark.parametrize("family", [*RENAMED, *JOINT])
 def test_the_text_is_found_where_the_model_has_it(server, family):
     server.require("TinyModel", family)
     _, report = server.sample(node(density=0.5), family=family)
@@ -111,3 +113,11 @@ def test_the_text_is_found_where_the_model_has_it(server, family):
     _, log = server.sample(("FindText", {}), family=family)
     first, last, tokens = map(int, re.search(r"tokens (\d+) to (\d+) of (\d+)", log).groups())
     assert int(count) == (last + 1 if end == "first" else tokens - first) <= 32
+
+
+@needs_comfyui
+def test_minimax_h3_keeps_all_but_its_video_dense(server):
+    server.require("TinyModel", "MiniMax-H3")
+    _, report = server.sample(node(density=0.5), family="MiniMax-H3")
+    text, audio, video = 16, 10, 2 * 7 * 9
+    assert f"x {text + audio + video} " in report and f"all but the last {video} tokens" in report

@@ -1,20 +1,23 @@
-"""Loading the node pack, with stand-ins for the two modules that it takes from ComfyUI."""
+"""Loading the node pack, with stand-ins for the modules that it takes from ComfyUI."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
 from unittest.mock import Mock
 
 import pytest
-from comfyui_server import PACK, ROOT
+from comfyui_server import PACK, ROOT, node
+from comfyui_stand_in import Model
 
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     """Imports a folder as ComfyUI does."""
     monkeypatch.setitem(sys.modules, "folder_paths", Mock(models_dir=str(tmp_path / "models")))
-    monkeypatch.setitem(sys.modules, "server", Mock())
+    for name in ("server", "aiohttp"):
+        monkeypatch.setitem(sys.modules, name, Mock())
 
     def load(folder):
         spec = importlib.util.spec_from_file_location("pack", folder / "__init__.py")
@@ -57,17 +60,30 @@ def test_tuning_fails_before_sampling_where_it_could_not_save(load, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("extra_data", "workflow"),
-    [({"extra_pnginfo": {"workflow": {"id": "a1"}}}, "a1"), ({"extra_pnginfo": None}, None)],
+    ("inputs", "message"),
+    [
+        (
+            {"pv_dtype": "int8", "pv_accum_dtype": "fp16"},
+            'pv_accum_dtype "fp16" needs pv_dtype "fp8" or "fp16", got "int8", which sums',
+        ),
+        (
+            {"density": 0.5, "max_error": 0.03},
+            "max_error 0.03 finds each head's density, so density 0.5 would do nothing; set only",
+        ),
+        ({"denoiser": "unet"}, 'denoiser "unet" names a part of a profile'),
+        (
+            {"exact_blocks": "12"},
+            'exact_blocks has "12", but this model\'s blocks are: blocks.0-11',
+        ),
+    ],
 )
-def test_a_report_names_the_workflow_that_is_running(load, extra_data, workflow):
-    server = sys.modules["server"].PromptServer.instance
-    server.prompt_queue.get_current_queue_volatile.return_value = [(0, "job", {}, extra_data)], []
-    load(PACK).host.Panel("12:3").show("text")
-    assert server.send_sync.call_args[0][1] == dict(workflow=workflow, node="12:3", text="text")
+def test_a_wrong_value_is_explained_in_the_nodes_words(load, inputs, message):
+    attention = load(PACK).NODE_CLASS_MAPPINGS["SageAttn256"]()
+    with pytest.raises(ValueError, match=f"^{message}"):
+        attention.patch(Model(), node_id="1", **node(**inputs)[1])
 
 
-@pytest.mark.parametrize("name", ["auraflow.json", "auraflow.jpg"])
+@pytest.mark.parametrize("name", sorted(os.listdir(PACK / "example_workflows")))
 def test_a_clone_has_the_packs_template_where_comfyui_looks(name):
     assert (ROOT / "examples" / name).read_bytes() == (
         PACK / "example_workflows" / name

@@ -6,6 +6,7 @@ from threading import Barrier
 
 import pytest
 import torch
+from comfyui_calls import calls, hnd, merged, patched, with_earlier
 from comfyui_stand_in import (  # noqa: F401
     OWN,
     SLOT,
@@ -13,43 +14,16 @@ from comfyui_stand_in import (  # noqa: F401
     Block,
     Model,
     attention_module,
-    reading_the_slot,
+    dispatching,
     stand_in,
 )
 
 from sageattn256 import sageattn
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
-from sageattn256.integrations.comfyui import patch_comfyui, summary
+from sageattn256.integrations.comfyui import describe, summary
 from sageattn256.profile import Denoiser, LayerCall, Profile, ProfileError
 from sageattn256.router.stats import KEPT, LEFT, QUANTIZED, Outcome, Stats
-
-
-def patched(model=None, **options):
-    reports, texts = [], []
-    options = {"always": True, "on_sampled": reports.append, "on_report": texts.append} | options
-    model = patch_comfyui(model or Model(), **options)
-    model.reports, model.texts = reports, texts
-    return model
-
-
-def hnd(heads=2, kv_heads=None, head_dim=32):
-    shapes = [(2, heads, 9, head_dim)] + 2 * [(2, kv_heads or heads, 13, head_dim)]
-    return [torch.randn(shape) for shape in shapes]
-
-
-def merged(x):
-    return x.transpose(1, 2).flatten(2)
-
-
-def calls(*qkvs, **options):
-    return lambda attend: [attend(*x, x[0].size(1), skip_reshape=True, **options) for x in qkvs]
-
-
-def with_earlier(override):
-    model = Model()
-    model.model_options["transformer_options"][SLOT] = override
-    return model
 
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
@@ -95,17 +69,20 @@ def test_the_formats_are_sageattns(options):
         (True, 512, {}, "head_dim"),
         (True, 32, {"low_precision_attention": False}, "full precision"),
         (True, 32, {"attn_precision": torch.float32}, "full precision"),
+        (True, 32, {"is_causal": True}, "has is_causal, which the node does not know"),
+        (True, 32, {"normalize": False}, "has normalize"),
+        (True, 32, {"window": torch.ones(2)}, "has window"),
     ],
 )
 def test_comfyuis_function_gets_the_call_as_it_came(always, head_dim, options, reason):
     model = patched(always=always)
     q, k, v = map(merged, hnd(head_dim=head_dim))
-    (out,) = model.sample(lambda attend: attend(q, k, v, heads=2, new_flag=7, **options))
+    (out,) = model.sample(lambda attend: attend(q, k, v, heads=2, **options))
     assert out is OWN
     ((args, kwargs),) = attention_module.own_calls
     assert all(a is b for a, b in zip(args, (q, k, v), strict=True))
-    assert kwargs.pop("transformer_options")
-    assert kwargs == {"heads": 2, "new_flag": 7, "_inside_attn_wrapper": True, **options}
+    assert SLOT not in kwargs.pop("transformer_options")
+    assert kwargs == {"heads": 2, "_inside_attn_wrapper": True, **options}
     assert "1 left to ComfyUI: " in model.texts[0] and reason in model.texts[0]
 
 
@@ -221,7 +198,7 @@ def test_on_a_gpu_it_beats_a_slow_function_of_comfyuis(monkeypatch, tmp_path):
         return (q.float() @ k.float().mT / q.size(-1) ** 0.5).softmax(-1) @ v.float()
 
     monkeypatch.setenv("SAGEATTN256_CACHE", str(tmp_path))
-    monkeypatch.setattr(attention_module, "optimized_attention", reading_the_slot(attention_naive))
+    monkeypatch.setattr(attention_module, "optimized_attention", dispatching(attention_naive))
     model, qkv = patched(always=False), torch.randn(3, 1, 8, 4096, 128, device="cuda").half()
     (out,) = model.forward(calls(qkv, skip_output_reshape=True))
     assert torch.equal(out, sageattn(*qkv)) and model.texts[0].startswith("Quantized calls")
@@ -242,6 +219,21 @@ def test_the_report_leads_with_the_gain():
         "2 exact: early step",
         "3 left to ComfyUI: ComfyUI is faster at this size",
     ]
+    stats.add("<b>", Outcome((1, 2, 99, 32), 99, QUANTIZED, "mma int8/int8/fp32, max_error 0.03"))
+    assert summary(stats).startswith("40 of 41 quantized calls 1.60x as fast")
+
+
+def test_one_report_sums_several_samplings():
+    samplings = []
+    model = patched(on_finished=samplings.append, exact_first_steps=1)
+    model.sample(*3 * [calls(hnd())])
+    model.sample(calls(hnd()))
+    assert describe(samplings).splitlines() == [
+        "2 of 4 calls quantized; gain not timed",
+        "2 quantized: reference int8/int8/fp32",
+        "2 exact: early step",
+        "That is the sum of 2 samplings",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -250,6 +242,8 @@ def test_the_report_leads_with_the_gain():
         ("0, 9-11", [0, 9, 10, 11]),
         (" 1 3 \N{EN DASH} 4;", [1, 3, 4]),
         ("refiner.0,diffusion_model.blocks.1-2", [1, 2]),
+        ("diffusion_model.blocks.{1-2,10}, blocks.7", [1, 2, 7, 10]),
+        ("diffusion_model.blocks.* (12 layers)", list(range(12))),
         ("", []),
     ],
 )
@@ -372,13 +366,15 @@ def test_a_call_outside_a_forward_is_not_in_the_profile():
 )
 def test_a_profile_for_another_model_is_refused(shapes, cause):
     body = calls(*(hnd(heads, head_dim=head_dim) for heads, head_dim in shapes))
+    model = patched(profile=profile())
     with pytest.raises(ProfileError, match=f"another model: a Net .*{cause}"):
-        patched(profile=profile()).forward(body)
+        model.forward(body)
+    assert cause in model.texts[0] and not model.reports
 
 
 def test_a_profile_of_two_models_needs_a_name():
     both = profile("transformer", "transformer_2")
-    with pytest.raises(ProfileError, match=r"\['transformer', 'transformer_2'\]; got None"):
+    with pytest.raises(ProfileError, match=r"models: transformer, transformer_2$"):
         patched(profile=both)
     both.layers |= {f"transformer.{name}": None for name in "abc"}
     model, qkv = patched(profile=both, denoiser="transformer_2"), hnd()
@@ -425,6 +421,9 @@ def test_a_guiders_second_model_is_left_to_comfyui_without_a_node(options):
         ({"exact_blocks": "layers.0"}, "'layers.0'"),
         ({"exact_blocks": "5-3"}, "rising.*'5-3'"),
         ({"exact_blocks": "-1"}, "'-1'"),
+        ({"exact_blocks": "blocks.{11-12}"}, "'blocks.12'"),
+        ({"exact_blocks": "blocks.{3-1}"}, "rising"),
+        ({"exact_blocks": "blocks.3.attn"}, "names of this model's layers; got 'blocks.3.attn'"),
     ],
 )
 def test_bad_settings_are_refused_at_the_node(options, message):

@@ -1,8 +1,5 @@
 """The nodes in a real ComfyUI server, through /prompt."""
 
-import json
-import shutil
-
 import pytest
 import torch
 from comfyui_server import PACK, ROOT, STEPS, needs_comfyui, node, rows, serving, tuning_node
@@ -11,7 +8,6 @@ from sageattn256.core.accuracy import relative_error
 from sageattn256.core.recipe import Precision
 from sageattn256.profile import Denoiser, LayerCall, Profile
 
-RELEASED = ROOT / "tests" / "promises" / "released"
 NAMES = ["double_layers.0.attn", "single_layers.0.attn", "single_layers.1.attn"]
 LAYERS = len(NAMES)
 CALLS = STEPS * LAYERS
@@ -77,8 +73,8 @@ def test_a_second_order_sampler_with_every_step_exact(server):
 
 def test_exact_is_torchs_under_use_sage_attention(exact, tmp_path):
     """With the pack copied and the package installed, as the other way of installing has it."""
-    installed = ROOT, ROOT / "examples" / "sageattention_alias"
-    with serving(tmp_path, PACK, "--use-sage-attention", installed) as sage:
+    (tmp_path / "sageattention.py").write_text("from sageattn256 import sageattn", "utf-8")
+    with serving(tmp_path, PACK, ["--use-sage-attention"], [ROOT, tmp_path]) as sage:
         quantized, _ = sage.sample()
         assert not torch.equal(quantized, exact)
         profile = from_diffusers(sage.profiles / "exact.json")
@@ -139,6 +135,8 @@ def test_the_earlier_of_two_nodes_says_that_it_was_replaced(server, exact):
 def test_chosen_blocks_stay_exact(server):
     _, log = server.sample(node(exact_blocks="1"))
     assert [name for name, ran in rows(log).items() if "exact_blocks" in ran] == NAMES[2:]
+    printed = "diffusion_model.single_layers.{0-1}.attn"
+    assert "exact_blocks" in rows(server.sample(node(exact_blocks=printed))[1])[printed[16:]]
     assert "double_layers.0-0, single_layers.0-1" in server.error(node(exact_blocks="0, 47-49"))
 
 
@@ -174,7 +172,7 @@ def test_the_tuning_node_chooses_densities_that_the_other_follows(server):
 
 
 def test_a_profiles_name_stays_in_its_folder(server):
-    assert "'../up'" in server.error(tuning_node(name="../up"))
+    assert '"../up"' in server.error(tuning_node(name="../up"))
 
 
 def test_a_wrong_profile_fails_with_its_cause(server, exact):
@@ -192,7 +190,7 @@ def test_an_order_that_is_not_verified_gets_a_warning(server):
     assert "the order of NewTransformer2DModel's calls in ComfyUI is not verified" in log
 
 
-def test_the_clone_offers_its_nodes_script_and_template(server):
+def test_the_clone_offers_its_nodes_script_and_templates(server):
     known = server.request("/object_info")
     for kind in ("SageAttn256", "SageAttn256Tune"):
         inputs = known[kind]["input"]
@@ -201,32 +199,22 @@ def test_the_clone_offers_its_nodes_script_and_template(server):
         )
         assert known[kind]["category"] == "model/patch"
     assert "/extensions/sageattn256/report.js" in server.request("/extensions")
-    assert server.request("/workflow_templates")["sageattn256"] == ["auraflow"]
-    assert server.open("/api/workflow_templates/sageattn256/auraflow.jpg").startswith(b"\xff\xd8")
-    workflow = server.request("/api/workflow_templates/sageattn256/auraflow.json")
-    nodes = {entry["type"]: entry for entry in workflow["nodes"]}
-    assert set(nodes) <= set(known)
+    assert sorted(server.request("/workflow_templates")["sageattn256"]) == ["auraflow", "wan_video"]
     inputs = known["SageAttn256"]["input"]
     _, *widgets = (inputs["required"] | inputs["optional"]).values()
     defaults = [kind[0] if isinstance(kind, list) else more["default"] for kind, more in widgets]
-    assert nodes["SageAttn256"]["widgets_values"] == defaults
+    for name, values in (("auraflow", defaults), ("wan_video", [*defaults[:-1], 0.03])):
+        template = f"/api/workflow_templates/sageattn256/{name}"
+        assert server.open(f"{template}.jpg").startswith(b"\xff\xd8")
+        nodes = {entry["type"]: entry for entry in server.request(f"{template}.json")["nodes"]}
+        assert set(nodes) <= set(known) and nodes["SageAttn256"]["widgets_values"] == values
 
 
-def test_a_workflow_saved_with_the_first_release_runs(server):
-    workflow = json.loads((RELEASED / "workflow.json").read_text("utf-8"))
-    (values,) = (x["widgets_values"] for x in workflow["nodes"] if x["type"] == "SageAttn256")
-    order = server.request("/object_info/SageAttn256")["SageAttn256"]["input_order"]
-    # A workflow holds values by position, and the model is no widget.
-    saved = dict(zip(order["required"][1:] + order["optional"], values, strict=False))
-    assert saved == node(always=False, denoiser="")[1]
-    _, log = server.sample(("SageAttn256", saved))
-    assert f"{CALLS} left to ComfyUI" in log
-
-
-def test_a_copy_of_the_first_releases_pack_runs(server, tmp_path):
-    (pack := tmp_path / "pack").mkdir()
-    shutil.copy(RELEASED / "node.py", pack / "__init__.py")
-    with serving(tmp_path, pack, path=[ROOT]) as released:
-        latent, log = released.sample(node(exact_first_steps=1))
-    assert f"{CALLS - LAYERS} quantized, {LAYERS} exact" in log
-    assert torch.equal(latent, server.sample(node(exact_first_steps=1))[0])
+def test_a_report_outlives_the_run_that_made_it(server):
+    server.sample(node(exact_first_steps=1), seed=11)
+    first = server.reports
+    assert f"{LAYERS} exact: early step" in first["patch0"][0]["text"]
+    _, log = server.sample(node(exact_first_steps=1), seed=11)
+    assert "sageattn256" not in log and server.reports == first
+    server.sample(seed=11)
+    assert server.reports == server.request("/sageattn256/reports/unknown") == {}

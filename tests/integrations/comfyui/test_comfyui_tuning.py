@@ -79,7 +79,7 @@ def test_the_profile_goes_by_name_and_fits_only_its_model():
 
     other = Model()
     del other.model.diffusion_model.blocks[-1]
-    with pytest.raises(ProfileError, match=r"another model.*'blocks': 12.*'blocks': 11"):
+    with pytest.raises(ProfileError, match=r"another model.*12 blocks.*11 blocks"):
         patch_comfyui(other, profile=results[0])
 
 

@@ -1,21 +1,29 @@
 """Custom nodes for the server tests. They run inside ComfyUI, not under pytest."""
 
 import logging
+import time
 from unittest import mock
 
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.supported_models
+import nodes
 import torch
 from comfy.ldm.modules import attention
 
 TEXT, WIDTH = 16, 16  # the prompt's tokens, and their size
+AUDIO = 10  # MiniMax-H3's audio tokens
 _ROPE = [8, 12, 12]
 _FLUX = {"vec_in_dim": WIDTH, "context_in_dim": WIDTH, "hidden_size": 64, "num_heads": 2}
 _FLUX |= {"mlp_ratio": 1.0, "depth": 1, "depth_single_blocks": 2, "axes_dim": _ROPE, "theta": 256}
 _FLUX |= {"in_channels": 16, "out_channels": 16, "qkv_bias": True, "guidance_embed": False}
 _UNET = {"image_size": 32, "in_channels": 4, "out_channels": 4, "use_spatial_transformer": True}
 _UNET |= {"context_dim": WIDTH, "legacy": False, "transformer_depth_middle": 1}
+_QWEN = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32}
+_QWEN |= {"axes_dims_rope": _ROPE}
+_OMNIGEN = {"hidden_size": 64, "num_layers": 2, "num_refiner_layers": 1, "multiple_of": 16}
+_OMNIGEN |= {"num_attention_heads": 2, "num_kv_heads": 1, "axes_dim_rope": _ROPE}
 
 # ComfyUI's class of settings, the settings that make the model small, and the latent's shape.
 FAMILIES = {
@@ -34,8 +42,7 @@ FAMILIES = {
     "Flux": ("FluxSchnell", _FLUX | {"patch_size": 2, "txt_ids_dims": []}, (16, 16, 16)),
     "Qwen-Image": (
         "QwenImage",
-        {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32}
-        | {"joint_attention_dim": WIDTH, "axes_dims_rope": _ROPE},
+        _QWEN | {"joint_attention_dim": WIDTH},
         (16, 1, 16, 16),
     ),
     "Wan 14B": (
@@ -91,6 +98,37 @@ FAMILIES = {
         | {"text_in_dim": WIDTH, "rope_axes_dim": _ROPE},
         (128, 8, 8),
     ),
+    "MiniMax-H3": (
+        "MiniMaxH3",
+        {"hidden_size": 64, "num_layers": 2, "token_refiner_num_layers": 1, "text_dim": WIDTH}
+        | {"num_attention_heads": 2, "ffn_hidden_size": 32, "time_embed_hidden_size": 32}
+        | {"time_embed_dim": 32},
+        (24, 2, 14, 18),
+    ),
+    "Boogu": (
+        "Boogu",
+        _OMNIGEN | {"num_double_stream_layers": 1, "instruction_feat_dim": WIDTH},
+        (16, 16, 16),
+    ),
+    "OmniGen 2": ("Omnigen2", _OMNIGEN | {"text_feat_dim": WIDTH}, (16, 16, 16)),
+    "JoyImage": (
+        "JoyImage",
+        {"hidden_size": 64, "num_attention_heads": 2, "text_dim": WIDTH, "num_layers": 2}
+        | {"rope_dim_list": _ROPE},
+        (16, 1, 16, 16),
+    ),
+    "Lens": (
+        "Lens",
+        _QWEN | {"enc_hidden_dim": WIDTH, "multi_layer_encoder_feature": False},
+        (128, 8, 8),
+    ),
+    "Mage-Flow": ("MageFlow", _QWEN | {"joint_attention_dim": WIDTH}, (128, 8, 8)),
+    "CogVideoX": (
+        "CogVideoX_T2V",
+        {"num_attention_heads": 2, "num_layers": 2, "text_embed_dim": WIDTH, "time_embed_dim": 32}
+        | {"use_rotary_positional_embeddings": True},
+        (16, 2, 16, 16),
+    ),
 }
 _ONLY_IN_LATER_RELEASES = (
     "txt_ids_dims",
@@ -112,8 +150,9 @@ class TinyModel:
         # Equal inputs would share one cached model.
         return {"required": {"family": (known,), "copy": ("INT",)}}
 
-    def load(self, family, copy):
+    def load(self, family, copy, **changes):
         kind, settings, latent = FAMILIES[family]
+        settings = settings | changes
         config = getattr(comfy.supported_models, kind)
         config = config(config.unet_config | settings)
         config.unet_config.update(settings)
@@ -128,13 +167,64 @@ class TinyModel:
                 weight.data.normal_(0.5, 0.2)
             else:
                 weight.data.normal_(std=weight[0].numel() ** -0.5)
+        if family == "MiniMax-H3":
+            model.diffusion_model.rope.inv_freq.uniform_()
         texts = torch.randn(2, 1, TEXT, 128 if family == "Krea 2" else WIDTH)
         padded = {"attention_mask": (torch.arange(TEXT)[None] < 12).long()}
-        extras = padded if family == "LTX-Video" else {}
+        whole = {"attention_mask": torch.ones(1, TEXT).long()}
+        extras = {"LTX-Video": padded, "Boogu": whole, "OmniGen 2": whole}.get(family, {})
         prompts = ([[text, {"pooled_output": text[:, 0], **extras}]] for text in texts)
         cpu = torch.device("cpu")
         patcher = comfy.model_patcher.ModelPatcher(model, cpu, cpu)
-        return patcher, *prompts, {"samples": torch.zeros(1, *latent)}
+        samples = torch.zeros(1, *latent)
+        if family == "MiniMax-H3":
+            samples = comfy.nested_tensor.NestedTensor((samples, torch.zeros(1, 32, 2, AUDIO // 2)))
+        return patcher, *prompts, {"samples": samples}
+
+
+class FirstLatent:
+    """The video of a video with audio, since only a plain latent can be saved."""
+
+    FUNCTION = "pick"
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"samples": ("LATENT",)}}
+
+    def pick(self, samples):
+        latent = samples["samples"]
+        return ({"samples": latent.unbind()[0] if latent.is_nested else latent},)
+
+
+class _Codec:
+    """A text encoder and a VAE."""
+
+    def tokenize(self, text):
+        return text
+
+    def encode_from_tokens_scheduled(self, tokens):
+        return [[torch.randn(1, TEXT, WIDTH), {}]]
+
+    def decode(self, latent):
+        return latent[:, :3].movedim(1, -1).sigmoid()
+
+
+def _load_without_files():
+    """Has ComfyUI's loaders give small models, so that saved workflows run as they are."""
+    loaders = {
+        "CheckpointLoaderSimple": lambda: (_model("AuraFlow", n_layers=13), _Codec(), _Codec()),
+        "UNETLoader": lambda: (_model("Wan 14B"),),
+        "CLIPLoader": lambda: (_Codec(),),
+        "VAELoader": lambda: (_Codec(),),
+    }
+    for name, load in loaders.items():
+        loader = nodes.NODE_CLASS_MAPPINGS[name]
+        setattr(loader, loader.FUNCTION, lambda self, load=load, **inputs: load())
+
+
+def _model(family, **changes):
+    return TinyModel().load(family, 0, **changes)[0]
 
 
 class _Patch:
@@ -155,6 +245,24 @@ class HalveValues(_Patch):
 
         model = model.clone()
         model.model_options["transformer_options"]["optimized_attention_override"] = override
+        return (model,)
+
+
+class StallLongRuns(_Patch):
+    """A sampling of over 10 steps waits after its first pass, until it is cancelled."""
+
+    def patch(self, model):
+        def stall(apply_model, args):
+            out = apply_model(args["input"], args["timestep"], **args["c"])
+            if len(args["c"]["transformer_options"]["sample_sigmas"]) > 11:
+                logging.info("Waiting to be cancelled")
+                while True:
+                    comfy.model_management.throw_exception_if_processing_interrupted()
+                    time.sleep(0.05)
+            return out
+
+        model = model.clone()
+        model.set_model_unet_function_wrapper(stall)
         return (model,)
 
 
@@ -201,4 +309,5 @@ class FindText(_Patch):
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {x.__name__: x for x in (TinyModel, HalveValues, AddCalls, FindText)}
+_load_without_files()
+NODE_CLASS_MAPPINGS = {x.__name__: x for x in (TinyModel, FirstLatent, *_Patch.__subclasses__())}
