@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from ...profile import ProfileError
+from ...router import scope
 from ...utils.one_off import one_off_under
 from .call import OPTIONS, Attention, HostCall, memory_compiler_pause, torch_attention
 from .forward import Forward
@@ -136,7 +137,9 @@ class _Hook:
             nonlocal reached
             reached = True
             with one_off_under(memory_compiler_pause()):
-                return self.node.attend(HostCall(function, args, kwargs), forward)
+                call = HostCall(function, args, kwargs)
+                # Neither `enable` nor the alias may quantize what the node keeps exact or leaves.
+                return scope.UNROUTED.run(self.node.attend, (call, forward), {})
 
         out = proceed(attend)
         if not reached:

@@ -18,7 +18,7 @@ from comfyui_stand_in import (  # noqa: F401
     stand_in,
 )
 
-from sageattn256 import sageattn
+from sageattn256 import enable, sageattn
 from sageattn256.core.accuracy import exact_attention, relative_error
 from sageattn256.core.recipe import Precision
 from sageattn256.integrations.comfyui import describe, summary
@@ -84,6 +84,19 @@ def test_comfyuis_function_gets_the_call_as_it_came(always, head_dim, options, r
     assert SLOT not in kwargs.pop("transformer_options")
     assert kwargs == {"heads": 2, "_inside_attn_wrapper": True, **options}
     assert "1 left to ComfyUI: " in model.texts[0] and reason in model.texts[0]
+
+
+def test_enable_gets_no_call_that_the_node_leaves():
+    def by_torch(*args, **kwargs):
+        return torch.nn.functional.scaled_dot_product_attention(*qkv)
+
+    qkv, model = hnd(), patched(always=False)
+    with enable(always=True) as enabled:
+        out = model.forward(
+            lambda attend: attend(*qkv, 2, skip_reshape=True, block=dispatching(by_torch))
+        )
+    assert not enabled.stats.rows()
+    assert torch.equal(out, by_torch())
 
 
 def test_only_the_clone_is_patched_and_its_clones_still_count():
