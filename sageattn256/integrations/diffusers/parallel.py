@@ -84,7 +84,8 @@ def _quantized_op(caller: Caller, exact_op: Callable[..., Any], share: int) -> C
         always = only_us or caller.request.always
         request = replaced(caller.request, always=always, return_lse=return_lse)
         order = None
-        scattered = request.dense_tokens != NO_TOKENS and not request.split_whole
+        # torch 2.8 cannot trace `!=` on these tuples.
+        scattered = not (request.dense_tokens == NO_TOKENS or request.split_whole)
         if scattered and not return_lse and q.shape[2] == k.shape[2]:
             order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
             request = replaced(request, dense_tokens=(0, text))
