@@ -86,7 +86,7 @@ class Page:
         )
 
     def switch(self, name):
-        self.tab.locator(".workflow-tabs").get_by_text(name, exact=True).dispatch_event("click")
+        self.tab.locator(".workflow-tabs").get_by_text(name, exact=True).click()
         self.tab.wait_for_function(
             "name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name
         )
