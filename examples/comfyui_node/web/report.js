@@ -6,7 +6,7 @@ import { app } from "../../scripts/app.js";
 import { KINDS, addPanel, draw } from "./panel.js";
 
 // A tab is known by its change tracker, which also holds its images. Copies of a workflow share
-// their id, and an undo or a change of tabs makes every node anew.
+// their id, and an undo makes every node anew.
 const activeTab = () => app.extensionManager.workflow.activeWorkflow?.changeTracker;
 const shown = new WeakMap(); // by tab: its `reports` by node, and whether they are `old`
 const tabs = new Map(); // by job
@@ -64,14 +64,16 @@ app.registerExtension({
   nodeCreated(node) {
     if (node.comfyClass in KINDS) addPanel(node);
   },
+  afterLoadGraph: redraw,
   setup() {
-    // ComfyUI has no event for the tab that queues a job, nor for a tab that has become active.
+    // No event says which tab queues a job.
     const { queuePrompt } = api;
     api.queuePrompt = function (...args) {
       const [tab, queued] = [activeTab(), queuePrompt.apply(this, args)];
       if (tab) inTurn(async () => tabs.set((await queued).prompt_id, tab));
       return queued;
     };
+    // Front end 1.47 lacks `afterLoadGraph`, and its other hooks come before the tab is active.
     const { loadGraphData } = app;
     app.loadGraphData = function (...args) {
       return loadGraphData.apply(this, args).finally(redraw);
