@@ -14,8 +14,8 @@ from .layout import Strided, load_rows, rows_of
 from .quantize import Scales
 from .scores import WorkTile, positions
 
+TILES_SCANNED = tl.constexpr(256)  # key tiles that are searched at once
 _CHANNELS = tl.constexpr(16)  # in one product; more would spill registers
-_SCAN = tl.constexpr(256)  # key tiles that are searched at once
 
 
 class CoarseKeys(NamedTuple):
@@ -31,9 +31,12 @@ def find_coarse_keys(
     q_scale: tl.tensor, scales: Scales, work: WorkTile, coarse_scale: tl.tensor
 ) -> CoarseKeys:
     above = coarse_scale / tl.max(tl.where(q_scale > 0, q_scale, 0.0), 0)
-    first, end = tl.zeros([_SCAN], tl.int32) + work.tiles, tl.zeros([_SCAN], tl.int32)
-    for scanned in range(0, work.tiles, _SCAN):
-        each = scanned + tl.arange(0, _SCAN)
+    first, end = (
+        tl.zeros([TILES_SCANNED], tl.int32) + work.tiles,
+        tl.zeros([TILES_SCANNED], tl.int32),
+    )
+    for scanned in range(0, work.tiles, TILES_SCANNED):
+        each = scanned + tl.arange(0, TILES_SCANNED)
         found = (
             tl.load(scales.largest_key + work.first + each, each < work.tiles, other=0.0) > above
         )

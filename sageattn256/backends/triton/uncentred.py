@@ -7,14 +7,12 @@ the attention loop it would spill registers, in calls without a sink too.
 import triton
 import triton.language as tl
 
-from .coarse import find_coarse_keys, with_coarse_logits
+from .coarse import TILES_SCANNED, find_coarse_keys, with_coarse_logits
 from .formats import FLOAT_MAX, INF
 from .layout import Sizes, Strided
 from .quantize import Scales
 from .scores import load_block, masked, scaled_scores, work_tile
 from .softmax import exp
-
-_SCAN = tl.constexpr(256)  # key tiles that are searched at once
 
 
 @triton.jit
@@ -48,8 +46,8 @@ def sum_uncentred(
     tl.store(scales.coarse_tiles + 2 * own + 1, coarse.end)
     row_max = tl.full([QUERIES], -FLOAT_MAX, tl.float32)
     row_sum = tl.zeros_like(row_max)
-    for scanned in range(0, tiles, _SCAN):
-        each = scanned + tl.arange(0, _SCAN)
+    for scanned in range(0, tiles, TILES_SCANNED):
+        each = scanned + tl.arange(0, TILES_SCANNED)
         v_shared = tl.load(scales.shared + (first + each) * 2 + 1, each < tiles, other=0.0)
         pending = tl.where(v_shared < 0, each, tiles)
         tile = tl.min(pending, 0)
