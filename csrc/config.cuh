@@ -18,13 +18,16 @@ using MaskType = MASK_TYPE;
 constexpr bool kBoolMask = kSame<MaskType, bool>;
 constexpr bool kHasAttnMask = HAS_ATTN_MASK, kHasBlockMask = HAS_BLOCK_MASK;
 constexpr bool kHasMask = kHasAttnMask || kHasBlockMask;
-// With `density`, tokens are read in another order, and tiles of pooled keys follow the keys' own.
+// With `density` or `max_error`, tokens are read in another order, and pooled keys follow the keys'
+// own. A group is then a pool, and a block of queries gathers its tiles from a list of groups.
 constexpr bool kPooled = POOLED;
-constexpr int kPoolKeys = POOL_KEYS;
+static_assert(!kPooled || !kHasMask, "selection reads the mask, and says which keys it hides");
+constexpr bool kHidesKeys = kHasMask || kPooled;   // Params::unmasked() tells which
 constexpr bool kMaskContiguous = MASK_CONTIGUOUS;  // along the keys
 // A bool mask that is the same for all queries of a KV head travels in the keys' scales, and the
 // attention kernel never reads it.
-constexpr bool kMaskOfKeys = MASK_OF_KEYS, kReadsMask = (kHasAttnMask && !kMaskOfKeys) || kPooled;
+constexpr bool kMaskOfKeys = MASK_OF_KEYS || kPooled;
+constexpr bool kReadsMask = (kHasAttnMask && !kMaskOfKeys) || kPooled;
 
 constexpr Format kQkFormat = Format::QK_FORMAT;
 constexpr Accumulation kAccumulation = Accumulation::ACCUMULATION;
@@ -35,7 +38,7 @@ constexpr Format kPvFormat = kIntegerPv ? Format::uint8 : Format::PV_FORMAT;
 constexpr float kVOffset = kIntegerPv ? 128 : 0;
 constexpr int kPvBytes = kPvFormat == Format::fp16 ? 2 : 1;
 constexpr bool kHalfProduct = kAccumulation != Accumulation::fp32;
-constexpr bool kLinear = LINEAR_SOFTMAX;  // see Softmax::linear
+constexpr bool kLinear = LINEAR_SOFTMAX;  // see qattn/linear.cuh
 static_assert(!kLinear || (kIntegerPv && kQkFormat == Format::int8), "the linear softmax is INT8");
 static_assert(!(kIntegerPv && kHalfProduct), "integer PV accumulates in int32");
 

@@ -25,13 +25,18 @@ struct Arguments {
   const MaskType* mask;
   const int* query_starts;  // null unless packed
   const int* key_starts;
-  const bool* block_mask;  // with `density`, the chosen tiles
+  const bool* block_mask;
   u8* workspace;
-  // With `density`; core/sparsity.py explains them.
+  // Under kPooled, the `Selection` of backends/cuda/sparse.py.
   const int* order;
+  const int* query_order;
+  u32* unmasked_positions;
   const KType* pooled_k;
   const VType* pooled_v;
   const float* pooled_bias;
+  const ListedTile* lists;
+  const int2* list_ranges;
+  const KeyBits* stand_ins;
 
   Strides q_strides, k_strides, v_strides, out_strides, mask_strides, block_strides;
   // The mask's regions come first, so that groups of heads can share them.
@@ -46,10 +51,9 @@ struct Arguments {
   Region<int> runs_done_region;
   int batch, heads, kv_heads, heads_per_kv_head, queries, keys, head_dim;
   int packed_queries, packed_keys;
-  int query_blocks, key_tiles, pools;         // the tiles include those of pooled keys
-  int mask_batches, mask_heads, mask_blocks;  // 1 where the mask broadcasts
-  int mask_rows,
-      first_tile_with_bits;  // a block has one row of a mask that broadcasts over queries
+  int query_blocks, key_tiles, pools, pooled_tiles;  // key_tiles includes pooled_tiles
+  int mask_batches, mask_heads, mask_blocks;         // 1 where the mask broadcasts
+  int mask_rows;  // a block has one row of a mask that broadcasts over queries
   int blocks_per_mask_row, tiles_per_mask_column;  // of the block mask
   int unmasked_cleared;  // by the host; if not, each word of unmasked() has one writer
   int unsplit_work_tiles, kv_splits, work_tiles, interleaved_heads;  // see qattn/schedule.cuh
@@ -72,6 +76,10 @@ struct Params : Arguments {
   // The token at a position. One beyond the end is never read.
   DEVICE int token(int b, int kv_head, int position) const {
     return kPooled ? order[i64(b * kv_heads + kv_head) * keys + min(position, keys - 1)] : position;
+  }
+  DEVICE int query_token(int b, int kv_head, int position) const {
+    if (!kPooled) return position;
+    return query_order[i64(b * kv_heads + kv_head) * queries + min(position, queries - 1)];
   }
   // A pooled key's place among those of all heads. Those beyond the end repeat the last one.
   DEVICE i64 pool(int b, int kv_head, u32 index) const {
@@ -99,13 +107,13 @@ struct Params : Arguments {
     return at(coverage_region) + mask_block(b, head, block) * u32(key_tiles);
   }
   DEVICE KeyBits& mask_bits(int b, int head, int block, int tile, int row) const {
-    const int first = kPooled ? first_tile_with_bits : 0;
-    const i64 index = mask_block(b, head, block) * u32(key_tiles - first) + (tile - first);
+    const i64 index = mask_block(b, head, block) * u32(key_tiles) + tile;
     return at(mask_bit_region)[index * u32(mask_rows) + (mask_rows > 1 ? row : 0)];
   }
 
   // A bit for each key that some query attends to.
   DEVICE u32* unmasked(int b, int kv_head) const {
+    if (kPooled) return unmasked_positions + i64(b * kv_heads + kv_head) * (pooled_tiles * kCtaK);
     const int kv_heads_of_mask = min(mask_heads, kv_heads);
     const i64 batch_head =
         min(b, mask_batches - 1) * kv_heads_of_mask + min(kv_head, kv_heads_of_mask - 1);
@@ -138,7 +146,8 @@ struct Rows {
   Rows() = default;
   DEVICE Rows(const Params& p, int b, int head, int block, const Sequence& sequence)
       : b(b), head(head), kv_head(p.kv_head(head)), first_query(block * kCtaQ), sequence(sequence) {
-    if (kReadsMask && kBoolMask) mask_bits = &p.mask_bits(b, head, block, 0, 0);
+    if (kPooled) mask_bits = p.stand_ins + index(p) * u32(p.pooled_tiles);
+    else if (kReadsMask && kBoolMask) mask_bits = &p.mask_bits(b, head, block, 0, 0);
   }
   DEVICE Rows(const Params& p, u32 block) {
     const u32 in_order = p.batch * p.heads - p.interleaved_heads;
@@ -150,13 +159,20 @@ struct Rows {
     *this = Rows(p, entry, batch_head % p.heads, kPooled ? rank : p.query_blocks - 1 - rank,
                  p.sequence(entry));
   }
+  // Among the blocks of all heads.
+  DEVICE u64 index(const Params& p) const {
+    return u32(b * p.heads + head) * p.query_blocks + u32(first_query) / kCtaQ;
+  }
+  DEVICE const ListedTile* list(const Params& p) const {
+    return p.lists + index(p) * u32(p.key_tiles);
+  }
   DEVICE int count() const { return min(kCtaQ, sequence.queries - first_query); }
   DEVICE bool exist() const { return first_query < sequence.queries; }
   // The channels to read: none of a row beyond the end, which is then zeros.
   DEVICE int width(const Params& p, int row) const { return row < count() ? p.head_dim : 0; }
   DEVICE const Channels& channels(const Params& p) const { return p.channels(b, kv_head); }
   DEVICE int token(const Params& p, int row) const {
-    return sequence.query_start + p.token(b, kv_head, first_query + row);
+    return sequence.query_start + p.query_token(b, kv_head, first_query + row);
   }
   DEVICE const QType* query(const Params& p, int row) const {
     return p.q + p.q_strides.of(b, head, token(p, row));

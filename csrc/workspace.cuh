@@ -5,9 +5,9 @@
 // A matrix as the tensor cores want it in shared memory: slabs of at most 128 bytes a row, whose
 // 16-byte chunks are XOR-swizzled against bank conflicts. Global memory holds the same image, so
 // loading a tile is a plain copy.
-template <int kRows, int kRowBytes>
+template <int kRows, int kRowBytes, int kSlabBytes = kRowBytes>
 struct Swizzled {
-  static constexpr int kWidth = kRowBytes < 128 ? kRowBytes : 128;
+  static constexpr int kWidth = kSlabBytes < 128 ? kSlabBytes : 128;
   alignas(16) u8 bytes[kRows * kRowBytes];
 
   static DEVICE constexpr u32 unswizzled(u32 row, u32 byte) {
@@ -26,11 +26,22 @@ struct Swizzled {
 
 using QTile = Swizzled<kCtaQ, kDim>;
 using KTile = Swizzled<kCtaK, kDim>;
-using VTile = Swizzled<kDim, kCtaK * kPvBytes>;  // transposed
+// Transposed. Where groups are gathered, each is a slab.
+using VTile = Swizzled<kDim, kCtaK * kPvBytes, (kPooled ? kGroupKeys : kCtaK) * kPvBytes>;
 
 struct Tile {
   KTile k;
   VTile v;
+};
+
+// Under kPooled, the groups that a block of queries gathers into one tile. They are numbered
+// through a KV head's tiles in the workspace.
+struct alignas(2 * kGroups) ListedTile {
+  u16 groups[kGroups];
+
+  DEVICE int stored_key(u32 key) const {
+    return groups[key / kGroupKeys] * kGroupKeys + key % kGroupKeys;
+  }
 };
 
 struct alignas(16) QueryFactors {

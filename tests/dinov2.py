@@ -1,19 +1,14 @@
 """Real activations that stand in for a video model's.
 
 DINOv2 sees the frames of a pan over a photograph, and the patches of all frames make one sequence.
-As a script, this saves four layers side by side as the heads of one capture, for
-`bench --suite sparse --replay`.
 """
 
-import argparse
 from unittest import mock
 
 import torch
 from matplotlib.cbook import get_sample_data
 from matplotlib.image import imread
 from transformers import Dinov2Model
-
-from sageattn256.capture import Capture
 
 MODEL = "facebook/dinov2-small"
 LAYERS, TOKENS = (1, 4, 7, 10), 16384
@@ -28,10 +23,10 @@ def pan(photograph):
     return torch.nn.functional.interpolate(diagonal, RESOLUTION, mode="bicubic")
 
 
-def activations(photograph=None):
-    """Q, K and V of each layer, as bfloat16 HND. The photograph is by default matplotlib's."""
+def activations():
+    """Q, K and V of each layer, as bfloat16 HND. The photograph is matplotlib's."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    photograph = photograph or get_sample_data("grace_hopper.jpg", asfileobj=False)
+    photograph = get_sample_data("grace_hopper.jpg", asfileobj=False)
     model = Dinov2Model.from_pretrained(MODEL).to(device, torch.float32)
     functional = torch.nn.functional
     spy = mock.Mock(wraps=functional.scaled_dot_product_attention)
@@ -43,12 +38,3 @@ def activations(photograph=None):
         return torch.cat(patches.split(1), 2)[:, :, :TOKENS].to("cpu", torch.bfloat16)
 
     return [tuple(map(as_video, spy.call_args_list[layer].args[:3])) for layer in LAYERS]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capture", help="the file to write")
-    parser.add_argument("photograph", nargs="?", help="in colour, of at least 500 x 500 pixels")
-    args = parser.parse_args()
-    q, k, v = (torch.cat(x, 1) for x in zip(*activations(args.photograph), strict=True))
-    Capture(q, k, v, layer="DINOv2").save(args.capture)

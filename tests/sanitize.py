@@ -75,6 +75,15 @@ def errors(width, device, **choices):
             out = sageattn(*(x.to(device) for x in tensors), **choices)
         yield "overlapping pre-pass", relative_error(out.cpu(), exact_attention(*tensors))
 
+    # Pooling is exact where all queries are one.
+    for queries, wanted in ((333, {"density": 0.3}), (77, {"max_error": 0.03})):
+        q, k, v = qkv(1, 333, width - 8)
+        tensors, mask = (q.repeat(1, 1, queries, 1), k, v + 1), torch.arange(333)[None] >= 40
+        options = {"attn_mask": mask.to(device), "dense_tokens": slice(-9, None), **wanted}
+        out = sageattn(*(x[:, :1].to(device) for x in tensors), **options, **choices)
+        exact_out = exact_attention(*(x[:, :1] for x in tensors), attn_mask=mask)
+        yield str(wanted), relative_error(out.cpu(), exact_out)
+
     tensors, cuts = qkv(235, 235, width), [0, 130, 130, 131, 235]
     packed = [x[0].transpose(0, 1).to(device) for x in tensors]
     starts = torch.tensor(cuts, dtype=torch.int32, device=device)

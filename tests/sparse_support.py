@@ -23,19 +23,16 @@ def clustered(tokens, head_dim=64, *, batch=1, heads=2, kv_heads=None, dtype=tor
 
 
 def attend_selected(q, k, v, mask, scale, wanted, selection):
-    """Attention to the chosen tiles and to the pooled keys of the others, in float64."""
-    order, pooled_k, pooled_v, bias = (
-        x.cpu().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in selection[:4]
-    )
+    """Attention to the chosen pools and to the pooled keys of the others, in float64."""
     unmasked = torch.ones_like(k[..., :1], dtype=torch.bool) & (True if mask is None else mask.mT)
-    k, v, unmasked = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v, unmasked))
-    position = order.argsort()
-    rows = selection.chosen.cpu().bool().take_along_dim(position[..., None] // wanted.cta_q, 2)
-    in_full = rows.take_along_dim(position[:, :, None] // wanted.cta_k, 3) & unmasked.mT
-    pooled = ~rows[..., torch.arange(wanted.pools) * POOL // wanted.cta_k]
+    k, v, unmasked, order, query_order, pooled_k, pooled_v, bias = (
+        x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v, unmasked, *selection[:5])
+    )
+    rows = selection.chosen.take_along_dim(query_order.argsort()[..., None] // wanted.cta_q, 2)
+    in_full = rows.take_along_dim(order.argsort()[:, :, None] // POOL, 3) & unmasked.mT
 
     k = torch.cat([k.where(unmasked, 0), pooled_k], 2).double()
     v = torch.cat([v.where(unmasked, 0), pooled_v], 2).double()
     logits = q.double() @ k.mT * scale
-    logits[..., wanted.tokens :] += bias[:, :, None]
-    return logits.where(torch.cat([in_full, pooled], 3), -math.inf).softmax(-1) @ v
+    logits[..., wanted.keys :] += bias[:, :, None]
+    return logits.where(torch.cat([in_full, ~rows], 3), -math.inf).softmax(-1) @ v

@@ -54,7 +54,7 @@ extern "C" __global__ void __launch_bounds__(kJudgeThreads)
     // A key behind a bias counts all the same, since a large logit could outweigh that.
     if (kHasMask && kBoolMask && !(p.unmasked(b, kv_head)[key / 32] >> key % 32 & 1)) continue;
     auto scale = [&](const Params& pair) {
-      return pair.scales(first_tile + key / kCtaK).k.get(key % kCtaK);
+      return pair.scales(first_tile + key / kCtaK).k_of_key(key % kCtaK);
     };
     own.add({0, scale(both.qk), 0, scale(both.ov), 0, 0});
   }

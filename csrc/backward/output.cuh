@@ -96,7 +96,7 @@ DEVICE float finish_query(const BackwardParams& p, const RowBlock<Pass::dq>& blo
   if (first_column() == 0 && !fully_masked) {
     prepare_for_dk(terms, own, excess);
     auto& record = p.records(block.b, block.first_head, block.sequence)[query].for_judge;
-    record.excess = excess, record.dq_size = size;
+    record.excess += excess, record.dq_size = size;
   }
   return d_lse;
 }

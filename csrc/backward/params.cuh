@@ -29,7 +29,7 @@ struct Affine {
 };
 
 // A bfloat16 for each token of a tile.
-struct PerToken : PerKey {
+struct PerToken : PerKey<kTileTokens> {
   static DEVICE float rounded(float x) { return ptx::pairs::half(ptx::pairs::pack(x, 0), 0); }
   DEVICE void set(u32 token, float x) { of_key(token) = ptx::pairs::pack(x, 0); }
   // The numbers of a thread's rows `row` and `row` + 8, as a pair.
@@ -64,8 +64,10 @@ union alignas(16) QueryRecord {
   struct ForJudge {
     float q_scale;      // infinite if the row's LSE cannot give its P, so that the head is coarse
     float d_out_scale;  // zero if all of dO is
-    float excess;       // of the row's sum of dS over dLSE, which it should equal
-    float dq_size;      // the largest magnitude in the row of dQ, while that is still rotated
+    // Of the row's sum of dS over dLSE, which it should equal. It leaves out what rounding delta
+    // adds, which is harmless in a flat row, and small beside the rest in a peaked one.
+    float excess;
+    float dq_size;  // the largest magnitude in the row of dQ, while that is still rotated
   } for_judge;
   struct alignas(16) ForFallback {
     float max, inverse_sum, delta;

@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kGroupThreads, QUANTIZE_BLOCKS)
   static_assert(kGroupThreads >= kTileTokens, "a thread for each key");
   const int key = threadIdx.x;
   if (key >= kTileTokens) return;
-  const float found = p.scales(stored).k.get(key);
+  const float found = p.scales(stored).k_of_key(key);
   const bool masked = run.begin + key >= run.sequence.keys || __float_as_int(found) < 0;
   // Nothing of a key that is not finite may reach the rows that mask it. The others have it in
   // their output. The scale has few enough bits for the bias to cancel exactly.
@@ -150,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(kQueryThreads)
       record = {!fully_masked && (has_d_out[r] || dp.offset != 0) ? infinity() : 0};
       log_p = {1, -infinity()}, dp = {0, 0};
     }
+    record.excess = dp.offset - PerToken::rounded(dp.offset);
     both.records(b, rows.head, rows.sequence)[rows.first_query + own].for_judge = record;
     side.terms.log_p[own] = log_p, side.terms.dp_scale.set(own, dp.scale);
     side.terms.dp_offset.set(own, dp.offset);

@@ -65,8 +65,7 @@ struct Classifier {
     for (int tile = threadIdx.x; tile < tiles; tile += kClassifyThreads) {
       const bool kept = block_mask_keeps(tile);
       coverage[tile] = kept ? Coverage::full : Coverage::empty;
-      const bool marks = kPooled ? block == 0 : kept;  // pooled keys stand in for the others
-      for (int key = tile * kCtaK; marks && key < (tile + 1) * kCtaK; key += 32)
+      for (int key = tile * kCtaK; kept && key < (tile + 1) * kCtaK; key += 32)
         unmasked[key / 32] = lowest_bits(sequence.keys - key);  // as every writer of it does
     }
   }
@@ -125,17 +124,16 @@ struct Classifier {
       }
     };
     const bool aligned = (u64(mask) | strides.token * sizeof(MaskType)) % 16 == 0;
-    if (kMaskContiguous && !kPooled && aligned && (tile + 1) * kCtaK <= sequence.keys) {
+    if (kMaskContiguous && aligned && (tile + 1) * kCtaK <= sequence.keys) {
       read(Flag<true>(), [&](MaskStrip::Row& to, const MaskType* row) {
         to.vector = __ldg(reinterpret_cast<const uint4*>(row + key));
       });
     } else {
       read(Flag<false>(), [&](MaskStrip::Row& to, const MaskType* row) {
         UNROLL
-        for (int i = 0; i < MaskStrip::kKeys; ++i) {
-          const int token = p.token(b, p.kv_head(head), min(key + i, sequence.keys - 1));
-          to.keys[i] = row[token * (kMaskContiguous ? 1 : strides.channel)];
-        }
+        for (int i = 0; i < MaskStrip::kKeys; ++i)
+          to.keys[i] =
+              row[min(key + i, sequence.keys - 1) * (kMaskContiguous ? 1 : strides.channel)];
       });
     }
 
@@ -151,19 +149,6 @@ struct Classifier {
     if (__any_sync(kWholeWarp, strip.counts)) return kMaskOfKeys ? Coverage::full : Coverage::mixed;
     return __any_sync(kWholeWarp, strip.finite) ? Coverage::negligible : Coverage::empty;
   }
-
-  // A pooled key is masked where its own keys' tile is computed in full. A thread takes one.
-  DEVICE void classify_pooled_tiles() const {
-    const float* bias = p.pooled_bias + i64(b * p.kv_heads + p.kv_head(head)) * p.pools;
-    const int end = (p.key_tiles - tiles) * kCtaK;
-    for (int pool = threadIdx.x; pool < end; pool += kClassifyThreads) {
-      const bool stands_in = pool < p.pools && !block_mask_keeps(pool * kPoolKeys / kCtaK) &&
-                             bias[pool] != -infinity();
-      const u32 word = __ballot_sync(kWholeWarp, stands_in), tile = tiles + pool / kCtaK;
-      if (lane_index() == 0) p.mask_bits(b, head, block, tile, 0).words[pool % kCtaK / 32] = word;
-      if (pool % kCtaK == 0) coverage[tile] = Coverage::mixed;
-    }
-  }
 };
 
 extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
@@ -174,5 +159,4 @@ extern "C" __global__ void __launch_bounds__(kClassifyThreads, 1)
   if (block * kCtaQ >= classifier.sequence.queries) return;
   if (kHasAttnMask) classifier.classify_by_entries();
   else classifier.classify_by_blocks();
-  if (kPooled) classifier.classify_pooled_tiles();
 }

@@ -19,7 +19,7 @@ struct Run {
     b = batch_head / p.kv_heads, kv_head = batch_head % p.kv_heads;
     sequence = p.sequence(b);
     first_tile = p.first_tile(b, kv_head, sequence);
-    if (kHasMask) unmasked = ptx::opaque(p.unmasked(b, kv_head));
+    if (kHidesKeys) unmasked = ptx::opaque(p.unmasked(b, kv_head));
     const u32 tiles = ceil_div(sequence.keys, kCtaK),
               groups = (kPooled ? p.key_tiles : tiles) * kGroups;
     first_pooled = tiles * kCtaK;
@@ -31,7 +31,7 @@ struct Run {
   DEVICE bool is_pooled(u32 key) const { return kPooled && key >= first_pooled; }
   DEVICE i64 pool(const Params& p, u32 key) const { return p.pool(b, kv_head, key - first_pooled); }
   DEVICE bool is_unmasked(u32 key) const {
-    return !kHasMask || is_pooled(key) || unmasked[key / 32] >> key % 32 & 1;
+    return !kHidesKeys || is_pooled(key) || unmasked[key / 32] >> key % 32 & 1;
   }
 };
 

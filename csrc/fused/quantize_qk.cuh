@@ -118,15 +118,16 @@ DEVICE void quantize_keys(const Params& p, const Run& run) {
                      __shfl_sync(kWholeWarp, inverse, key(r)));
     if (warp % (2 * kParts)) continue;
     const bool masked = kMaskOfKeys && !run.is_unmasked(first_key + scaled_key);
-    TileScales& scales = p.scales(tile);
-    scales.k.of_key(place + scaled_key) = scale.stored().bits | masked * TileScales::kSign;
+    TileScales::Group& group = p.scales(tile).groups[place / kGroupKeys];
+    group.k.of_key(scaled_key) = scale.stored().bits | masked * TileScales::kSign;
     if (threadIdx.x == 0) {
-      GroupScales& group = scales.group[place / kGroupKeys];
-      group.k = ptx::to_float(scale.stored()), group.k_flags = !scale.even * GroupScales::kByKey;
+      group.shared.k = ptx::to_float(scale.stored());
+      group.shared.parts().k_flags = !scale.even * GroupScales::kByKey;
     }
-#if LINEAR_SOFTMAX
-    if (warp == 0) scales.k_norm[place / kGroupKeys] = ptx::sqrt(squares.largest_sum(first_key));
-#endif
+    if (kLinear && warp == 0) {
+      const float norm = fminf(ptx::sqrt(squares.largest_sum(first_key)), 0x1p126f);  // not NaN
+      group.shared.parts().k_norm.bits = (__float_as_uint(norm) + 0xffff) >> 16;
+    }
   }
 }
 

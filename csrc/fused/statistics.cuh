@@ -195,7 +195,7 @@ extern "C" __global__ void __launch_bounds__(stats::kThreads, 1)
   }
 
   int count = 0, key;
-  if (kHasMask) key = sample_unmasked_key(shared, p.unmasked(b, kv_head), sequence.keys, count);
+  if (kHidesKeys) key = sample_unmasked_key(shared, p.unmasked(b, kv_head), sequence.keys, count);
   // If all keys are behind a finite bias they still get the weight, so then any is sampled.
   if (count == 0) count = sequence.keys, key = sampled_rank(c, count);
   const int samples = min(count, kSamples), token = sequence.key_start + p.token(b, kv_head, key);

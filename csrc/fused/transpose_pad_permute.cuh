@@ -107,16 +107,15 @@ DEVICE void transpose_pad_permute(const Params& p, const Run& run) {
       }
     }
     if (part) continue;
-    TileScales& scales = p.scales(tile);
+    TileScales::Group& group = p.scales(tile).groups[place / kGroupKeys];
     const bool pooled = run.is_pooled(first_key);
     const float bias = pooled ? p.pooled_bias[run.pool(p, first_key + scaled_key)] * kLog2E : 0;
     const float v_log2 = TileScales::bounded_log2(own_inverse) + fmaxf(bias, 0);
-    scales.v_inverse.set(place + scaled_key, stored);
-    scales.v_log2.set_log2(place + scaled_key, v_log2);
+    group.v_inverse.set(scaled_key, stored);
+    group.v_log2.set_log2(scaled_key, v_log2);
     if (threadIdx.x == 0) {
-      GroupScales& group = scales.group[place / kGroupKeys];
-      group.v_log2 = -ptx::log2(fabsf(own_inverse)), group.v_inverse = own_inverse;
-      group.v_flags = flags | (pooled || !scale.even) * GroupScales::kByValue;
+      group.shared.v_log2 = -ptx::log2(fabsf(own_inverse)), group.shared.v_inverse = own_inverse;
+      group.shared.parts().v_flags = flags | (pooled || !scale.even) * GroupScales::kByValue;
     }
   }
 }

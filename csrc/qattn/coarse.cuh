@@ -20,11 +20,13 @@ struct CoarseKeys {
   DEVICE bool is_coarse(float k_scale) const { return k_scale * largest_q_scale > kCoarseScale; }
 
   DEVICE bool any() const {
-    const bfloat16* in_any_order = reinterpret_cast<const bfloat16*>(&scales.k);
     bool found = false;
     UNROLL
-    for (int first = 0; first < kCtaK; first += 32)
-      found |= is_coarse(ptx::to_float(in_any_order[first + lane]));
+    for (int first = 0; first < kCtaK; first += 32) {
+      const auto* in_any_order =
+          reinterpret_cast<const bfloat16*>(&scales.groups[first / kGroupKeys].k);
+      found |= is_coarse(ptx::to_float(in_any_order[first % kGroupKeys + lane]));
+    }
     return __any_sync(kWholeWarp, found);
   }
 
@@ -48,7 +50,7 @@ struct CoarseKeys {
     u32 columns = 0;  // a bit for each of this thread's columns that is coarse
     UNROLL
     for (int i = 0; i < kScores; ++i)
-      if (row_of(i) == 0) columns |= is_coarse(scales.k[i]) << i / 4 * 2 + i % 2;
+      if (row_of(i) == 0) columns |= is_coarse(scales.k(i)) << i / 4 * 2 + i % 2;
     ROLLED
     for (int first = 0; first < kDim; first += 32 * kParts)
       add_channels(local.logits, columns, tile, first);
@@ -68,6 +70,7 @@ struct CoarseKeys {
   // A thread's channels of a key, from `first` on. Keys beyond the end repeat the last one.
   static DEVICE Row<KType> key_row(const Params& p, const Rows& rows, int key, int first) {
     const int keys = rows.sequence.keys, first_pooled = ceil_div(keys, kCtaK) * kCtaK;
+    if (kPooled) key = rows.list(p)[u32(key) / kCtaK].stored_key(u32(key) % kCtaK);
     if (kPooled && key >= first_pooled) {
       const i64 pool = p.pool(rows.b, rows.kv_head, key - first_pooled);
       return {p.pooled_k + pool * p.head_dim, 1, first, p.head_dim};

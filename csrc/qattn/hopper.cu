@@ -14,7 +14,8 @@ static_assert(ATTENTION_THREADS == 128 * (kConsumers + 1), "one warpgroup more f
 constexpr int kConsumerRegisters = kConsumers == 1 ? 232 : kConsumers == 2 ? 240 : 160;
 constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
 // With registers to spare, the next scores are started before the last product is added to O.
-constexpr bool kScoresFirst = kConsumers < 3 && kDim <= 128;
+// With four groups a tile, as under kPooled, that is slower.
+constexpr bool kScoresFirst = kConsumers < 3 && kDim <= 128 && !kPooled;
 
 // Ping-pong: the warpgroups take turns on the tensor cores, so that one's softmax hides behind
 // another's products. A turn lasts from P times V until the next scores are started. At head_dim 64

@@ -28,9 +28,9 @@ struct PlainSoftmax {
     float k_norm = 0, v_most = -kFloatMax, v_least = kFloatMax;
     UNROLL
     for (int g = 0; g < kGroups; ++g) {
-      const float v_log2 = exact.scales.group[g].load().v_log2;
+      const float v_log2 = exact.scales.shared(g).v_log2;
       v_most = fmaxf(v_most, v_log2), v_least = fminf(v_least, v_log2);
-      k_norm = fmaxf(k_norm, exact.scales.k_norm[g]);
+      k_norm = fmaxf(k_norm, exact.scales.shared(g).largest_norm());
     }
     // The integer would wrap for a logit too far below the largest. Norms bound that distance.
     const float octaves =
@@ -49,7 +49,7 @@ struct PlainSoftmax {
       UNROLL
       for (int g = 0; g < kGroups; ++g) {
         largest[g] = largest_score<kGroupKeys>(scores + g * kGroupScores + 2 * r);
-        logit[g] = largest[g] * exact.factor[g][r] + (exact.scales.group[g].load().v_log2 + kLift);
+        logit[g] = largest[g] * exact.factor[g][r] + (exact.scales.shared(g).v_log2 + kLift);
         top = g ? fmaxf(top, logit[g]) : logit[g];
         // The bits of a float below 2^-126 count units of 2^-149.
         slope[g][r] = __float_as_uint(exact.factor[g][r] * 0x1p-126f);

@@ -1,5 +1,6 @@
 // Attention on mma.sync, for every architecture from Turing on. A block takes one work tile.
 #include "fused/prepass.cuh"
+#include "qattn/gather.cuh"
 #include "qattn/linear.cuh"
 #include "qattn/operands.cuh"
 #include "qattn/output.cuh"
@@ -10,7 +11,7 @@ constexpr bool kQInRegisters = Q_IN_REGISTERS;
 // The next tile's addresses are worked out during Q times K, unless its scores take all registers.
 // Turing's copies pass through registers, which a mask leaves no room for at head_dim 128.
 constexpr bool kFetchAmongProducts =
-    kFragments * kScores < 128 && !(TURING && kDim == 128 && kHasMask);
+    kFragments * kScores < 128 && !(TURING && kDim == 128 && kHidesKeys);
 // The softmax's set-up hides behind Q times K too. Two fragments leave it no registers there, and
 // under ping-pong the first half has the scales only after the tile's second barrier.
 constexpr bool kSetUpAhead = kFragments == 1 && !PING_PONG;
@@ -79,7 +80,7 @@ DEVICE void add_values(Accumulator (&results)[kFragments],
   constexpr int kChunk = kFragments == 2 && kPvBytes == 2 ? 16 : 32;  // as registers allow
   // A fence is faster than ending the basic block, but keeps only these variants from spilling.
   constexpr bool kFenceSuffices =
-      kFragments == 2 && kIntegerPv && !kHasMask && !kLinear && __CUDA_ARCH__ < 1200;
+      kFragments == 2 && kIntegerPv && !kHidesKeys && !kLinear && __CUDA_ARCH__ < 1200;
   UNROLL
   for (int first = 0; first < kDim; first += kChunk) {
     u32 products[kFragments][product_words(kChunk)] = {};
@@ -141,13 +142,24 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
     const bool exists = ahead < range.end, behind = runs_behind();
     const Tile& from = p.tile(kept_range.stored + ahead);
     Stage& to = stages[stage];
-    if (kPingPong) {  // in parts of K's size, of which V is the second, or the second and third
+    if constexpr (kPooled) {
+      const ListedTile listed = exists ? kept_range.list[ahead] : ListedTile{};
+      auto copy_if = [&](bool own) {
+        return [=](auto& to, auto& from) { start_copy(to, from, exists && own); };
+      };
+      UNROLL
+      for (int g = 0; g < kGroups; ++g)
+        gather_group(p, kept_range.stored, listed.groups[g], to.tile, to.scales, g,
+                     copy_if(!behind), copy_if(behind == kPingPong));
+    } else if (kPingPong) {  // in parts of K's size, of which V is the second, or the second and
+                             // third
       start_copy((&to.tile.k)[behind], (&from.k)[behind], exists);
       if (kPvBytes == 2) start_copy((&to.tile.k)[2], (&from.k)[2], exists && behind);
     } else {
       start_copy(to.tile, from, exists);
     }
-    start_copy(to.scales, p.scales(kept_range.stored + ahead), exists && behind == kPingPong);
+    if (!kPooled)
+      start_copy(to.scales, p.scales(kept_range.stored + ahead), exists && behind == kPingPong);
     ptx::commit_copies();
     ahead = range.skip_empty(ahead + 1);
   };

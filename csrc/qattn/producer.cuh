@@ -5,6 +5,7 @@
 #pragma once
 #include "fused/prepass.cuh"
 #include "ptx/copy.cuh"
+#include "qattn/gather.cuh"
 #include "qattn/ring.cuh"
 #include "qattn/schedule.cuh"
 
@@ -82,10 +83,19 @@ DEVICE void produce(const Params& p, Shared& shared) {
     }
     ring.advance();
   };
-  auto send_tile = [&](const StageInfo& info, int stored) {
+  auto send_tile = [&](const StageInfo& info, const TileRange& range, int tile) {
+    const ListedTile listed = kPooled ? range.list[tile] : ListedTile{};
     send(info, sizeof(Tile) + sizeof(TileScales), [&](Stage& stage, ptx::MBarrier& full) {
-      ptx::bulk_copy(stage.tile, p.tile(stored), full);
-      ptx::bulk_copy(shared.scales[ring.stage], p.scales(stored), full);
+      TileScales& scales = shared.scales[ring.stage];
+      auto copy = [&](auto& to, auto& from) { ptx::bulk_copy(to, from, full); };
+      if constexpr (kPooled) {
+        UNROLL
+        for (int g = 0; g < kGroups; ++g)
+          gather_group(p, range.stored, listed.groups[g], stage.tile, scales, g, copy, copy);
+      } else {
+        copy(stage.tile, p.tile(range.stored + tile));
+        copy(scales, p.scales(range.stored + tile));
+      }
     });
   };
   auto send_boundary = [&](u32 flags) {
@@ -120,8 +130,7 @@ DEVICE void produce(const Params& p, Shared& shared) {
     ROLLED
     while (tile < range.end) {
       const int next = range.skip_empty(tile + 1);
-      send_tile(StageInfo::of_tile(range.place(tile, work.rows), next >= range.end),
-                range.stored + tile);
+      send_tile(StageInfo::of_tile(range.place(tile, work.rows), next >= range.end), range, tile);
       tile = next;
     }
   }

@@ -4,7 +4,7 @@
 // leave most of the GPU idle in the last wave, are each cut into `kv_splits` KV splits.
 //
 // Heads go one after the other, so that their keys stay in the L2 cache. In each, the longest work
-// tiles go first: a causal mask's later queries, or `density`'s dense ones. The last
+// tiles go first: a causal mask's later queries, or a sparse call's dense ones. The last
 // `interleaved_heads` alternate block by block, so that the call ends on short work tiles.
 #pragma once
 #include "params.cuh"
@@ -30,12 +30,14 @@ struct WorkTile {
         rows(p, split < 0 ? index : p.unsplit_work_tiles + u32(split) / p.kv_splits) {}
 };
 
-// The tiles of keys that a work tile attends to.
+// The tiles of keys that a work tile attends to. Under kPooled they count along its list, which
+// starts with the pooled keys.
 struct TileRange {
   int begin, end;
-  int inner;   // tiles before this one are on no edge
+  int inner;   // tiles before this one are on no edge; under kPooled, of pooled keys
   int stored;  // where tile 0 lies in the workspace
   const Coverage* coverage;
+  const ListedTile* list;
 
   TileRange() = default;
   DEVICE TileRange(const Params& p, const WorkTile& work) {
@@ -43,12 +45,15 @@ struct TileRange {
     const int keys = rows.sequence.keys;
     begin = 0;
     end = ceil_div(p.causal ? min(keys, rows.first_query + kCtaQ) : keys, kCtaK);
-    if (kPooled) end = p.key_tiles;
     inner = (p.causal ? min(keys, rows.first_query + 1) : keys) / kCtaK;
+    if (kPooled) {
+      const int2 listed = p.list_ranges[rows.index(p)];
+      begin = listed.x, end = listed.y, inner = p.pooled_tiles, list = rows.list(p);
+    }
     if (work.split >= 0) {
       const u32 part = u32(work.split) % p.kv_splits,
-                share = u32(end + p.kv_splits - 1) / p.kv_splits;
-      begin = part * share, end = min(end, int(begin + share));
+                share = u32(end - begin + p.kv_splits - 1) / p.kv_splits;
+      begin += part * share, end = min(end, int(begin + share));
     }
     stored = p.first_tile(rows.b, rows.kv_head, rows.sequence);
     if (kHasMask) coverage = p.coverage(rows.b, rows.head, rows.first_query / kCtaQ);
@@ -66,8 +71,8 @@ struct TileRange {
   }
   DEVICE TilePlace place(int tile, const Rows& rows) const {
     const int first_key = tile * kCtaK, keys = rows.sequence.keys;
-    if (kPooled && first_key >= keys) return {first_key, false, true, false};
-    return {first_key, tile >= inner, kReadsMask && !kPooled && coverage[tile] == Coverage::mixed,
+    if (kPooled) return {first_key, false, tile < inner, false};
+    return {first_key, tile >= inner, kReadsMask && coverage[tile] == Coverage::mixed,
             first_key + kGroupKeys >= keys};
   }
 };

@@ -13,7 +13,6 @@
 #include "qattn/mask.cuh"
 
 using Scores = u32[kScores];  // the bits of floats
-constexpr int kGroupScores = kScores / kGroups;
 
 struct Probabilities {
   u32 words[kPWords];  // P, as the first operand of P times V
@@ -58,7 +57,7 @@ struct Probabilities {
         p[i] = weight(i, g, r);
         sum[r] = j == 2 * r ? p[i] : sum[r] + p[i];
       }
-      const float v_inverse = scales.group[g].v_inverse;
+      const float v_inverse = scales.groups[g].shared.v_inverse;
       UNROLL
       for (int r = 0; r < 2; ++r)
         tile_sum[r] = g ? tile_sum[r] + sum[r] * v_inverse : sum[r] * v_inverse;
@@ -120,7 +119,7 @@ struct Softmax {
       : scales(scales), q_scale(q_scale) {
     UNROLL
     for (int g = 0; g < kGroups; ++g) {
-      const GroupScales group = scales.group[g].load();
+      const GroupScales group = scales.shared(g);
       UNROLL
       for (int r = 0; r < 2; ++r) {
         factor[g][r] = q_scale[r] * group.k + kQkScaleFloor;  // never zero, for a score of -inf
@@ -135,26 +134,26 @@ struct Softmax {
     return (flags() != 0) | has_coarse_group() | place.masked();
   }
 
-  // The flags of all groups, for K in the low half and V in the high one.
+  // The flags of all groups, for K in the low byte and V in the next.
   DEVICE u32 flags() const {
     u32 all = 0;
     UNROLL
-    for (int g = 0; g < kGroups; ++g) all |= scales.group[g].load().flags();
+    for (int g = 0; g < kGroups; ++g) all |= scales.shared(g).flags();
     return all;
   }
 
   // Whether a group that shares a scale is coarse for this thread's rows.
   DEVICE bool has_coarse_group() const {
-    float largest = scales.group[0].load().k;
+    float largest = scales.shared(0).k;
     UNROLL
-    for (int g = 1; g < kGroups; ++g) largest = fmaxf(largest, scales.group[g].load().k);
+    for (int g = 1; g < kGroups; ++g) largest = fmaxf(largest, scales.shared(g).k);
     return largest * fmaxf(q_scale[0], q_scale[1]) > kCoarseScale;
   }
 
   // What keeps the whole warp off by_group, as flags of GroupScales.
   DEVICE u32 flags_of_warp(const TilePlace& place) const {
     const u32 both = flags(), needs_by_key = has_coarse_group() || place.adds_bias();
-    return ptx::warp_or((both | both >> 16) & 0xffff | needs_by_key * GroupScales::kByKey);
+    return ptx::warp_or((both | both >> 8) & 0xff | needs_by_key * GroupScales::kByKey);
   }
 
   // Any tile. It works out the factors again, as holding them would take by_key's registers.
@@ -167,7 +166,7 @@ struct Softmax {
     mask.apply(scores);
     if (warp_flags) return again.by_value<true>(scores);
     // The last tile may end in its first group, as AuraFlow's eight register tokens make it.
-    if (kGroups > 2 && mask.place.one_group) return again.by_group<1>(scores);
+    if (kGroups > 2 && !kPooled && mask.place.one_group) return again.by_group<1>(scores);
     return again.by_group(scores);
   }
 
@@ -190,14 +189,12 @@ struct Softmax {
   DEVICE Probabilities by_value(Scores& scores) const {
     UNROLL
     for (int i = 0; i < kScores; ++i) {
-      const float v_log2 = scales.v_log2.lifted_log2(i);
+      const float v_log2 = scales.lifted_v_log2(i);
       const float score = __uint_as_float(scores[i]);
       scores[i] = __float_as_uint(fmaf(score, factor[i / kGroupScores][row_of(i)], v_log2));
     }
     Probabilities out;
-    auto logit = [&](float x, int g, int r) {
-      return x - (kScoreBias * factor[g][r] + PerKey::kLift);
-    };
+    auto logit = [&](float x, int g, int r) { return x - (kScoreBias * factor[g][r] + kLog2Lift); };
     find_tile_max<kGroups>(scores, logit, out.tile_max);
 
     float p[kScores], sum[2] = {}, signed_sum[2] = {};
@@ -206,8 +203,8 @@ struct Softmax {
       const int r = row_of(i);
       const float offset = logit(kPLimitLog2 - out.tile_max[r], i / kGroupScores, r);
       p[i] = ptx::exp2(__uint_as_float(scores[i]) + offset);
-      sum[r] += p[i] * fabsf(scales.v_inverse[i]);
-      signed_sum[r] += p[i] * scales.v_inverse[i];
+      sum[r] += p[i] * fabsf(scales.v_inverse(i));
+      signed_sum[r] += p[i] * scales.v_inverse(i);
     }
     UNROLL
     for (int r = 0; r < 2; ++r) {
@@ -225,8 +222,8 @@ struct Softmax {
       for (int i = 0; i < kScores; ++i) {
         // Not fused with taking off the max, which would leave huge logits their rounding error.
         float x =
-            __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k[i], q_scale[row_of(i)]);
-        if (kMaskOfKeys && __float_as_int(scales.k[i]) < 0) mask_out(x);
+            __fmul_rn((__uint_as_float(scores[i]) - kScoreBias) * scales.k(i), q_scale[row_of(i)]);
+        if (kMaskOfKeys && __float_as_int(scales.k(i)) < 0) mask_out(x);
         ptx::pin(x), logits[i] = x;
         if (i % 16 == 15) ptx::schedule_fence();
       }
@@ -246,10 +243,10 @@ struct Softmax {
 
     // A value that is not finite spoils the rows that see its key.
     float sum[2] = {};
-    if (flags() >> 16 & GroupScales::kByKey) {
+    if (flags() >> 8 & GroupScales::kByKey) {
       UNROLL
       for (int i = 0; i < kScores; ++i)
-        if (p[i] != -infinity()) sum[row_of(i)] += 0 * scales.v_inverse[i];
+        if (p[i] != -infinity()) sum[row_of(i)] += 0 * scales.v_inverse(i);
     }
 
     Probabilities out;
@@ -265,8 +262,8 @@ struct Softmax {
       const int r = row_of(i);
       p[i] = ptx::exp2(p[i] - out.tile_max[r]);
       sum[r] += p[i];
-      if (scales.v_inverse[i] < 0) uncentred[r] += p[i];
-      p[i] *= fmaxf(ptx::flushed_reciprocal(fabsf(scales.v_inverse[i])), 0);
+      if (scales.v_inverse(i) < 0) uncentred[r] += p[i];
+      p[i] *= fmaxf(ptx::flushed_reciprocal(fabsf(scales.v_inverse(i))), 0);
       largest[r] = fmaxf(largest[r], p[i]);
     }
     UNROLL

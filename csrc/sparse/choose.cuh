@@ -1,177 +1,101 @@
-// The tiles that are computed in full. `estimate` leaves each tile's priority in `chosen`, as a bin
-// on a logarithmic scale, and `choose` compares it with the threshold of the head.
+// The pools that each block of queries takes in full: those above one priority for the head.
 #pragma once
-#include "sparse/block.cuh"
-#include "sparse/product.cuh"
+#include "sparse/estimate.cuh"
 
-constexpr int kEstimateThreads = ESTIMATE_THREADS, kChooseThreads = CHOOSE_THREADS;
-constexpr int kEstimateRows = ESTIMATE_ROWS;  // query blocks that a block takes
-constexpr int kQueryPools = kCtaQ / kPool, kKeyPools = kCtaK / kPool;
-static_assert(kEstimateRows == 8 && 4 % kKeyPools == 0, "a lane must hold whole tiles");
+constexpr int kChooseThreads = CHOOSE_THREADS;
 
-constexpr int kNever = 0, kAlways = kBins - 1;  // the bins of tiles that have no need of a priority
-
-// A head's tiles. The contested ones are those that `density` is a share of.
-struct TileGrid {
-  int dense_tokens, first_masked, first_masked_row;
-
-  DEVICE explicit TileGrid(const Head& head)
-      : dense_tokens(head.p.dense_tokens), first_masked(head.parts()[1].end) {
-    first_masked_row = first_masked < head.p.tokens ? first_masked / kCtaQ : head.p.query_blocks;
-  }
-
-  DEVICE int contested() const {
-    const int rows = max(first_masked_row - ceil_div(dense_tokens, kCtaQ), 0);
-    return rows * (ceil_div(first_masked, kCtaK) - ceil_div(dense_tokens, kCtaK));
-  }
-
-  // Priorities from 2^-48 to 2^16 have bins, in steps of a fifth.
-  DEVICE int bin(int block, int tile, float priority) const {
-    const int query = block * kCtaQ, key = tile * kCtaK;
-    const bool diagonal = key < query + kCtaQ && query < key + kCtaK;
-    if (diagonal || min(query, key) < dense_tokens) return kAlways;
-    if (key >= first_masked) return kNever;
-    if (block >= first_masked_row) return kAlways;
-    return fminf(fmaxf(4 * (ptx::log2(priority) + 48), kNever + 1), kAlways - 1);
-  }
-};
-
-// The logarithm of a sum of exponentials, in base 2, for finite arguments.
-struct LogSumExp {
-  DEVICE float operator()(float a, float b) const {
-    return fmaxf(a, b) + ptx::log2(1 + ptx::exp2(-fabsf(a - b)));
-  }
-};
-
-// Column 8m + i is pool m of the block's query block i, so a lane holds whole tiles.
-using PooledQueries = float16[kQueryPools * kEstimateRows][kDim + kRowPadding];
-
-// The logits of the block's pooled queries for 32 pooled keys.
-struct PooledLogits : Product<kQueryPools> {
-  PoolWeight weight[4];
-
-  DEVICE PooledLogits(const Head& head, const PooledQueries& q, int first_pool) {
-    const float16* const k = head.pooled_centred(first_pool + row(0), depth());
-    UNROLL
-    for (int r = 0; r < 4; ++r) weight[r] = (&head.pool_weight(first_pool + row(0)))[r];
-    UNROLL_BY(2)
-    for (int channel = 0; channel < kDim; channel += 32) {
-      Halves rows[4];
-      UNROLL
-      for (int r = 0; r < 4; ++r) rows[r] = load_halves(k + pooled_offset(r, channel));
-      add(rows, [&](int column) { return q[column] + channel; });
-    }
-  }
-  DEVICE float logit(int r, int m, int c) const { return at(r, m, c) + weight[r].bias_log2; }
-};
-
-// It computes the logits twice: for each pooled query's log-sum-exp, and then for its softmax.
-extern "C" __global__ void __launch_bounds__(kEstimateThreads, 2)
-    estimate(const __grid_constant__ SelectionArguments p) {
-  constexpr int kWarps = kEstimateThreads / 32, kColumns = kQueryPools * kEstimateRows;
-  __shared__ alignas(16) PooledQueries q;
-  __shared__ float lse_of_warp[kWarps][kColumns];
-  __shared__ int histogram[kBins];
+// A block takes a head, and a thread one bin.
+extern "C" __global__ void __launch_bounds__(kBins)
+    threshold(const __grid_constant__ SelectionArguments p) {
+  __shared__ alignas(16) int below[kBins];  // the pools in lower bins
   const Head head(p);
-  const int member = head.block % p.heads_per_kv_head;
-  const int first_block = head.block / p.heads_per_kv_head * kEstimateRows;
-  auto pool_of = [&](int column) { return (first_block + column % 8) * kQueryPools + column / 8; };
-
-  UNROLL_BY(4)
-  for (int i = threadIdx.x * 8; i < kColumns * kDim; i += kEstimateThreads * 8) {
-    const float16* from = head.pooled_q(member, min(pool_of(i / kDim), p.pools - 1));
-    store_halves(q[i / kDim] + i % kDim, load_halves(from + i % kDim));
-  }
-  for (int bin = threadIdx.x; bin < kBins; bin += kEstimateThreads) histogram[bin] = 0;
+  const int member = head.block, own = threadIdx.x;
+  const i64 query_head = head.query_head(member);
+  if (warp_index() == 0) LaneBins(head.histogram(member)).store_before(below);
   __syncthreads();
+  const Grid grid(head);
 
-  float lse[2 * kQueryPools];
-  UNROLL
-  for (float& x : lse) x = -kFloatMax;
-  ROLLED
-  for (int first = 32 * warp_index(); first < p.pools; first += kEstimateThreads) {
-    const PooledLogits s(head, q, first);
-    UNROLL
-    for (int i = 0; i < 2 * kQueryPools; ++i) {
-      float row_max = lse[i];
-      UNROLL
-      for (int r = 0; r < 4; ++r) row_max = fmaxf(row_max, s.logit(r, i / 2, i % 2));
-      float row_sum = ptx::exp2(lse[i] - row_max);
-      UNROLL
-      for (int r = 0; r < 4; ++r) row_sum += ptx::exp2(s.logit(r, i / 2, i % 2) - row_max);
-      lse[i] = row_max + ptx::log2(row_sum);
-    }
-  }
-  UNROLL
-  for (int i = 0; i < 2 * kQueryPools; ++i) {
-    lse[i] = across_lanes<LogSumExp, 32, 4>(lse[i]);
-    if (lane_index() < 4) lse_of_warp[warp_index()][PooledLogits::column(i / 2, i % 2)] = lse[i];
-  }
-  __syncthreads();
-  UNROLL
-  for (int i = 0; i < 2 * kQueryPools; ++i) {
-    const int column = PooledLogits::column(i / 2, i % 2);
-    lse[i] = across_lanes<LogSumExp, 4 * kWarps, 4>(lse_of_warp[lane_index() / 4 % kWarps][column]);
-    if (pool_of(column) >= p.pools) lse[i] = infinity();
+  if (p.density) {
+    // Filling a block's last tile chooses some more, which are taken off here.
+    const float of_block = (1 - p.density) * grid.contested_pools();
+    const float pooled =
+        (of_block + fminf((p.tile_pools - 1) / 2.f, of_block)) * grid.contested_blocks();
+    if (own != __syncthreads_count(own != kNever && below[own] <= pooled)) return;
+    const int count = head.histogram(member)[own];
+    const float share = own == kAlways ? 1 : (below[own] + count - pooled) / max(count, 1);
+    p.thresholds[query_head] = {own, share};
+    return;
   }
 
-  const TileGrid grid(head);
-  ROLLED
-  for (int first = 32 * warp_index(); first < p.pools; first += kEstimateThreads) {
-    const PooledLogits s(head, q, first);
-    UNROLL
-    for (int i = 0; i < 8; i += kKeyPools) {
-      const int c = i / 4, block = first_block + s.column(0, c);
-      const int tile = (first + s.row(i % 4)) / kKeyPools;
-      float priority = 0;
-      UNROLL
-      for (int r = i % 4; r < i % 4 + kKeyPools; ++r) {
-        float share = 0;  // fmaxf drops NaN
-        UNROLL
-        for (int m = 0; m < kQueryPools; ++m)
-          share += fmaxf(ptx::exp2(s.logit(r, m, c) - lse[2 * m + c]), 0);
-        priority = fmaf(share, s.weight[r].harm, priority);
-      }
-      if (block >= p.query_blocks || tile >= p.key_tiles) continue;
-      const int bin = grid.bin(block, tile, priority);
-      head.chosen(member)[block * p.key_tiles + tile] = bin;
-      if (bin != kNever) atomicAdd(histogram + bin, 1);
-    }
+  float squared = 0, size = 0x1p-126f;
+  UNROLL_BY(32)
+  for (int probe = 0; probe < kProbes; ++probe) {
+    const ProbeErrors& errors = p.errors[query_head * kProbes + probe];
+    squared += errors.below[own], size += errors.size;
   }
-  __syncthreads();
-  for (int bin = threadIdx.x; bin < kBins; bin += kEstimateThreads)
-    if (histogram[bin]) atomicAdd(head.histogram(member) + bin, histogram[bin]);
+  const float error = sqrtf(squared / size + kRoundingFloor * kRoundingFloor);
+  const bool exceeds = own != kNever && !(error <= p.max_error);
+  int bin = -across_block<Max>(exceeds ? -own : -kBins) - 1;
+  if (below[bin] <= (1 - kDenseAbove) * p.query_blocks * grid.end_pool) bin = kNever + 1;
+  if (own != bin) return;
+  p.thresholds[query_head] = {bin, 1};
+  if (p.found) p.found[2 * query_head + 1] = error;
 }
 
-// Bins above the threshold are chosen whole. The one that it lies in gives a share of its tiles,
-// which the golden ratio spreads evenly over the head.
+// A warp takes a block of queries. It lists the groups of pooled keys, then the pools from the
+// threshold up, with the next best until the last tile is full.
 extern "C" __global__ void __launch_bounds__(kChooseThreads)
     choose(const __grid_constant__ SelectionArguments p) {
-  constexpr int kTiles = CHOOSE_TILES;  // a thread
-  __shared__ float share[kBins];
+  __shared__ alignas(16) int histograms[kChooseThreads / 32][kBins];
   const Head head(p);
-  const int member = head.block % p.heads_per_kv_head, tiles = p.query_blocks * p.key_tiles;
-  const int first = head.block / p.heads_per_kv_head * kChooseThreads * kTiles + threadIdx.x;
-  u8* const chosen = head.chosen(member);
+  const int lane = lane_index(), index = head.block * (kChooseThreads / 32) + warp_index();
+  const int member = index / p.query_blocks, block = index % p.query_blocks;
+  if (member >= p.heads_per_kv_head) return;
+  Threshold& threshold = p.thresholds[head.query_head(member)];
+  const u8* const bins = head.bins(member, block);
 
-  int bin[kTiles];
-  UNROLL
-  for (int i = 0; i < kTiles; ++i)
-    bin[i] = first + i * kChooseThreads < tiles ? chosen[first + i * kChooseThreads] : 0;
-  if (warp_index() == 0) {
-    const LaneBins bins(head.histogram(member));
-    const int contested = TileGrid(head).contested();
-    const int pooled = contested - __float2int_rn(p.density * contested);
-    UNROLL
-    for (int i = 0; i < bins.kCount; ++i) {
-      const float wanted = bins.before[i] + bins.count[i] - pooled;
-      share[bins.first() + i] = bins.first() + i == kAlways ? 1 : wanted / max(bins.count[i], 1);
-    }
+  int* const histogram = histograms[warp_index()];  // by rank, which is kAlways less the bin
+  for (int i = lane; i < kBins; i += 32) histogram[i] = 0;
+  __syncwarp();
+  const int lowest = threshold.bin;
+  u32 above = 0, within = 0;
+  UNROLL_BY(8)
+  for (int pool = lane; pool < p.padded_pools; pool += 32) {
+    const int bin = bins[pool];
+    atomicAdd(histogram + kAlways - bin, 1);
+    above += bin > lowest, within += bin == lowest;
   }
-  __syncthreads();
-  UNROLL
-  for (int i = 0; i < kTiles; ++i) {
-    const u32 tile = first + i * kChooseThreads;
-    if (tile < tiles) chosen[tile] = (tile * 0x9e3779b9u >> 8) * 0x1p-24f < share[bin[i]];
+  __syncwarp();
+  const int wanted = ptx::warp_sum(above) + __float2int_rn(threshold.share * ptx::warp_sum(within));
+  const int tiles = ceil_div(wanted, p.tile_pools);
+  const Cut cut = LaneBins(histogram).cut_after(tiles * p.tile_pools);
+
+  const i64 row = head.row(member, block);
+  const int own_groups = p.own_tiles * p.tile_pools, pooled_groups = p.padded_pools / 32;
+  u16* const list = p.lists + row * (own_groups + pooled_groups);
+  for (int i = lane; i < pooled_groups; i += 32) list[i] = own_groups + i;
+  int listed = pooled_groups, tied = 0, pooled = 0;
+  UNROLL_BY(4)
+  for (int group = 0; group < pooled_groups; ++group) {
+    const int bin = bins[32 * group + lane], rank = kAlways - bin;
+    const u32 ties = __ballot_sync(kWholeWarp, rank == cut.divided);
+    const bool chosen =
+        rank < cut.divided || (rank == cut.divided && tied + count_before(ties) < cut.places);
+    const u32 all_chosen = __ballot_sync(kWholeWarp, chosen);
+    const u32 stand_ins = __ballot_sync(kWholeWarp, !chosen && bin != kNever);
+    if (chosen) list[listed + count_before(all_chosen)] = 32 * group + lane;
+    if (lane == 0) p.stand_ins[row * pooled_groups + group] = stand_ins;
+    listed += __popc(all_chosen), tied += __popc(ties), pooled += __popc(stand_ins);
   }
+  if (lane) return;
+  const int pooled_tiles = pooled_groups / p.tile_pools;
+  p.list_ranges[row] = {pooled ? 0 : pooled_tiles, pooled_tiles + tiles};
+
+  // The tally counts blocks in its high half and their pooled pools in the low one, so the last
+  // block to add to it knows the head's density.
+  if (!p.found || p.density) return;
+  const u64 own = 1ull << 32 | pooled, tally = atomicAdd(&threshold.tally, own) + own;
+  if (tally >> 32 == p.query_blocks)
+    p.found[2 * head.query_head(member)] =
+        1 - u32(tally) / fmaxf(float(p.query_blocks) * Grid(head).end_pool, 1);
 }

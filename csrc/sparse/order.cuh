@@ -1,43 +1,37 @@
-// The order of the tokens: dense ones first, masked ones last, and similar keys together.
+// The order of the tokens: dense ones first, masked ones last, and similar ones together.
 #pragma once
 #include "sparse/block.cuh"
 
-// With a mask, one block takes a KV head. Without, any number of them only count.
+// With a mask, one block takes a side of a KV head. Without, any number of them only count.
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     arrange(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
-  const int first = p.first_dense_token, dense = p.dense_tokens;
+  const bool of_queries = head.block % p.sides, has_mask = p.mask && !of_queries;
+  const Side side = head.side(of_queries);
+  const int block = head.block / p.sides, first = side.first_dense, dense = side.dense;
   auto token_at = [&](int i) { return i < dense ? first + i : i < first + dense ? i - dense : i; };
-  const int counted = p.mask ? dense : p.tokens;
-  for (int i = head.block * blockDim.x + threadIdx.x; i < counted; i += head.blocks * blockDim.x)
-    head.order()[i] = token_at(i);
+  const int counted = has_mask ? dense : side.tokens, step = head.blocks / p.sides * blockDim.x;
+  for (int i = block * blockDim.x + threadIdx.x; i < counted; i += step)
+    side.order[i] = token_at(i);
 
-  Part unmasked = {dense, p.tokens};
-  if (p.mask) {
-    const Partition partition(head, unmasked, token_at, [&](int t) { return head.masked(t); });
+  Part unmasked = {dense, side.tokens};
+  if (has_mask) {
+    const Partition partition(side, unmasked, token_at, [&](int t) { return head.masked(t); });
     unmasked.end -= partition.count(1);
     partition.split_at(unmasked.end);
   }
-  if (head.block == 0 && threadIdx.x == 0) head.parts()[1] = unmasked;
+  if (block == 0 && threadIdx.x == 0) side.parts[1] = unmasked;
 }
 
 // Where a part is cut, or its end if it lies within a pool.
 DEVICE int middle(Part part) {
-  constexpr u32 kUnits[] = {COMMON_TILE, kCtaQ, kCtaK, kPool};
-  static_assert(kCtaQ >= kCtaK, "the units must be in falling order");
+  constexpr u32 kUnits[] = {kCtaQ, kPool};
   UNROLL
   for (const u32 unit : kUnits) {
     const u32 first = part.start / unit, last = (part.end + unit - 1) / unit;
     if (last - first > 1) return (first + last) / 2 * unit;
   }
   return part.end;
-}
-
-DEVICE float dot(const Vector& a, const Vector& b) {
-  float sum = 0;
-  UNROLL
-  for (int i = 0; i < kDirections; ++i) sum = fmaf(a[i], b[i], sum);
-  return sum;
 }
 
 DEVICE int dot(uint4 a, uint4 b) {
@@ -53,13 +47,7 @@ DEVICE uint4 two_means_direction(const uint4 (&samples)[2]) {
     for (int i = 0; i < kDirections; ++i) direction[i] = first * x[0][i] + second * x[1][i];
     sum_across_block(direction);
   };
-  UNROLL
-  for (int s = 0; s < 2; ++s) {
-    const u32 words[] = {samples[s].x, samples[s].y, samples[s].z, samples[s].w};
-    UNROLL
-    for (int i = 0; i < kDirections; ++i)
-      x[s][i] = static_cast<signed char>(words[i / 4] >> i % 4 * 8);
-  }
+  to_vector(x[0], samples[0]), to_vector(x[1], samples[1]);
   const float share = ptx::reciprocal(2 * blockDim.x);
   mix(share, share);
   UNROLL
@@ -85,16 +73,16 @@ DEVICE uint4 two_means_direction(const uint4 (&samples)[2]) {
 extern "C" __global__ void __launch_bounds__(kMostThreads)
     halve(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
-  const int node = head.blocks + head.block;
-  const Part part = head.parts()[node];
+  const Side side = head.side(head.block % p.sides);
+  const int node = (head.blocks + head.block) / p.sides;
+  const Part part = side.parts[node];
   const int cut = middle(part);
   if (threadIdx.x < 2)
-    head.parts()[2 * node + threadIdx.x] =
-        threadIdx.x ? Part{cut, part.end} : Part{part.start, cut};
+    side.parts[2 * node + threadIdx.x] = threadIdx.x ? Part{cut, part.end} : Part{part.start, cut};
   if (cut == part.end) return;
 
-  const int* const order = head.order();
-  const uint4* const features = head.features();
+  const int* const order = side.order;
+  const uint4* const features = side.features;
   auto sample = [&](int s) {
     return features[order[spaced(part, 2 * threadIdx.x + s, 2 * blockDim.x)]];
   };
@@ -105,5 +93,5 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   auto bin_of = [&](int token) {
     return min(max(int((dot(features[token], direction) - low) * scale), 0), kBins - 1);
   };
-  Partition(head, part, [&](int position) { return order[position]; }, bin_of).split_at(cut);
+  Partition(side, part, [&](int position) { return order[position]; }, bin_of).split_at(cut);
 }

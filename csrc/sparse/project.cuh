@@ -1,26 +1,55 @@
-// Each key's features: where it lies along the few directions in which keys differ most.
+// Each key's features: where it lies along the few directions in which keys differ most. Queries
+// with an order of their own get theirs in the same way, with the sides exchanged.
 #pragma once
 #include "sparse/block.cuh"
 #include "sparse/product.cuh"
 
 constexpr int kSampleThreads = SAMPLE_THREADS, kProjectThreads = PROJECT_THREADS;
 
+// Q, K or V of a KV head.
+struct Input {
+  bool is_q;
+  const void* start;
+  Strides strides;
+  Sample& sample;
+
+  template <class T>
+  DEVICE const T* head(int member) const {
+    return static_cast<const T*>(start) + member * strides.head;
+  }
+};
+
+// Calls visit(an element, the input) for Q, K or V. Where their types agree, that is compiled once.
+template <class Visit>
+DEVICE void with_input(const Head& head, int which, Visit visit) {
+  const SelectionArguments& p = head.p;
+  const Input input = which == 0   ? Input{true, head.q(0), p.q_strides, head.q_sample()}
+                      : which == 1 ? Input{false, head.k(), p.k_strides, head.k_sample()}
+                                   : Input{false, head.v(), p.v_strides, head.v_sample()};
+  if (which == 0 || (kSame<QType, KType> && kSame<QType, VType>)) visit(QType{}, input);
+  else if (which == 1) visit(KType{}, input);
+  else visit(VType{}, input);
+}
+
 // A thread holds eight channels of some of the tokens.
-template <class T, class HeadOf>
-DEVICE void take_sample(const Head& head, HeadOf head_of, const Strides& strides, Sample& sample) {
+template <class T>
+DEVICE void take_sample(const Head& head, const Input& input) {
+  const Side side = input.is_q ? head.queries() : head.keys();
+  Sample& sample = input.sample;
   constexpr int kAtOnce = kSampleThreads / kOctets, kOwn = kSamples / kAtOnce;
-  __shared__ alignas(16) float sums[kSampleThreads / 32][kDim];
+  __shared__ alignas(16) float sums[kSampleThreads / 32][kDim], means[kDim];
   const int channel = threadIdx.x % kOctets * 8;
   auto slot = [&](int j) { return threadIdx.x / kOctets + j * kAtOnce; };
-  const Part part = head.parts()[1];
+  const Part part = side.ordered();
   int token[kOwn];
   Octet<T> x[kOwn];
   UNROLL
   for (int j = 0; j < kOwn; ++j)
-    token[j] = part.end > part.start ? head.order()[spaced(part, slot(j), kSamples)] : -1;
+    token[j] = part.end > part.start ? side.order[spaced(part, slot(j), kSamples)] : -1;
   UNROLL
   for (int j = 0; j < kOwn; ++j)
-    x[j] = head.load(head_of(slot(j) % head.p.heads_per_kv_head), strides, token[j], channel);
+    x[j] = head.load(input.head<T>(input.is_q ? slot(j) % head.p.heads_per_kv_head : 0),
+                     input.strides, token[j], channel);
   // Each pass converts anew, since the registers would not hold floats.
   auto for_each_token = [&](auto visit) {
     UNROLL
@@ -48,49 +77,48 @@ DEVICE void take_sample(const Head& head, HeadOf head_of, const Strides& strides
   const float count = fmaxf(across_block<Sum>(usual), 1);
   const u32 kept = __ballot_sync(kWholeWarp, usual) >> (lane_index() / kOctets * kOctets);
 
-  float mean[8] = {};
-  for_each_token([&](int j, const Octet<T>& x) {
+  // Thread c < kDim gets the mean over the kept tokens of a term of channel c.
+  auto mean_of = [&](auto term) {
+    float own[8] = {}, total = 0;
+    for_each_token([&](int j, const Octet<T>& x) {
+      UNROLL
+      for (int i = 0; i < 8; ++i)
+        if (kept >> j & 1) own[i] += term(x, i);
+    });
     UNROLL
-    for (int i = 0; i < 8; ++i)
-      if (kept >> j & 1) mean[i] += x[i] * shrink;
-  });
-  UNROLL
-  for (float& own : mean) own = across_lanes<Sum, 32, kOctets>(own);
-  if (lane_index() < kOctets) store_floats(sums[warp_index()] + channel, mean);
+    for (float& sum : own) sum = across_lanes<Sum, 32, kOctets>(sum);
+    if (lane_index() < kOctets) store_floats(sums[warp_index()] + channel, own);
+    __syncthreads();
+    if (threadIdx.x < kDim)
+      for (const auto& of_warp : sums) total += of_warp[threadIdx.x];
+    return total / count;
+  };
+  const float own_mean = mean_of([&](const Octet<T>& x, int i) { return x[i] * shrink; });
+  if (threadIdx.x < kDim) means[threadIdx.x] = own_mean;
   __syncthreads();
-  if (threadIdx.x < kDim) {
-    float total = 0;
-    for (const auto& of_warp : sums) total += of_warp[threadIdx.x];
-    sums[0][threadIdx.x] = total / count;
-  }
-  __syncthreads();
-  load_floats(mean, sums[0] + channel);
+  float mean[8];
+  load_floats(mean, means + channel);
   auto centred = [&](const Octet<T>& x, int i) { return x[i] * shrink - mean[i]; };
 
-  float squares = 0;
-  for_each_token([&](int j, const Octet<T>& x) {
-    UNROLL
-    for (int i = 0; i < 8; ++i)
-      if (kept >> j & 1) squares += centred(x, i) * centred(x, i);
-  });
-  const float spread = fmaxf(sqrtf(across_block<Sum>(squares) / count), 0x1p-16f);
-  const float inverse = 1 / spread;
+  const float variance =
+      mean_of([&](const Octet<T>& x, int i) { return centred(x, i) * centred(x, i); });
+  const float spread = fmaxf(sqrtf(across_block<Sum>(variance)), 0x1p-16f), inverse = 1 / spread;
   for_each_token([&](int j, const Octet<T>& x) {
     const Halves scaled = to_halves([&](int i) { return centred(x, i) * inverse; });
     store_halves(sample.tokens[slot(j)] + channel, kept >> j & 1 ? scaled : Halves{});
   });
-  if (threadIdx.x < kDim) sample.offset[threadIdx.x] = -sums[0][threadIdx.x] * inverse;
+  if (threadIdx.x >= kDim) return;
+  sample.offset[threadIdx.x] = -own_mean * inverse;
+  sample.deviation[threadIdx.x] = fmaxf(sqrtf(variance) * inverse, 0x1p-12f);
   if (threadIdx.x == 0) sample.spread = spread / shrink;
 }
 
-// A block for Q and one for K.
+// A block for Q and one for K, and under a budget one for V.
 extern "C" __global__ void __launch_bounds__(kSampleThreads)
     sample(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
-  if (head.block == 0)
-    take_sample<QType>(
-        head, [&](int member) { return head.q(member); }, p.q_strides, head.queries());
-  else take_sample<KType>(head, [&](int) { return head.k(); }, p.k_strides, head.keys());
+  with_input(head, head.block,
+             [&](auto x, const Input& input) { take_sample<decltype(x)>(head, input); });
 }
 
 // A vector for each direction, over the sample's tokens or over the channels.
@@ -161,12 +189,14 @@ DEVICE void orthonormalize(Vectors& vectors) {
   }
 }
 
-// A block for each KV head, with a thread for each sampled token.
+// A block for each side, with a thread for each sampled token.
 extern "C" __global__ void __launch_bounds__(kSamples, 1)
     find_directions(const __grid_constant__ SelectionArguments p) {
   __shared__ Vectors by_token, by_channel;
   const Head head(p);
-  const Sample &q = head.queries(), &k = head.keys();
+  const bool exchanged = head.block;
+  const Sample& q = exchanged ? head.k_sample() : head.q_sample();
+  const Sample& k = exchanged ? head.q_sample() : head.k_sample();
   const int own = threadIdx.x;
   for (int i = 0; i < kDirections; ++i) by_token.set(i, own == i * (kSamples / kDirections));
   // A round goes from a mix of queries to one of keys, and back.
@@ -183,12 +213,17 @@ extern "C" __global__ void __launch_bounds__(kSamples, 1)
   UNROLL
   for (int i = 0; i < kDirections; ++i) x[i] *= x[i];
   sum_across_block(x);
-  float leading = 1e-24f;
+  float leading = 1e-24f, total = 0;
   UNROLL
-  for (int i = 0; i < kDirections; ++i) leading = fmaxf(leading, x[i]);
+  for (int i = 0; i < kDirections; ++i) leading = fmaxf(leading, x[i]), total += x[i];
 
-  Directions& found = head.directions();
-  if (own == 0) found.feature_scale = kFeatureRms * rsqrtf(leading);
+  Directions& found = *head.side(exchanged).directions;
+  if (own == 0) {
+    const float scale = kFeatureRms * rsqrtf(leading);
+    found.feature_scale = scale, found.variance = total * scale * scale;
+    const float spreads = q.spread * k.spread * fabsf(p.scale_log2);
+    found.unit_log2 = fminf(spreads / (scale * Vectors::kLength), 0x1p50f);
+  }
   if (own >= kDim) return;
   UNROLL
   for (int i = 0; i < kDirections; ++i) found.rows[i][own] = by_channel.of[i][own];
@@ -197,34 +232,36 @@ extern "C" __global__ void __launch_bounds__(kSamples, 1)
       ptx::pack2<float16>(mean_query * (p.scale_log2 * k.spread), 0);
 }
 
-// A thread for each token.
-extern "C" __global__ void __launch_bounds__(kProjectThreads)
-    project(const __grid_constant__ SelectionArguments p) {
-  const Head head(p);
-  const Directions& directions = head.directions();
+// A thread for each token, of block `block` of a side.
+template <class T>
+DEVICE void project_tokens(const Head& head, int block, const Input& input) {
+  const Side side = head.side(input.is_q);
+  const Sample& sample = input.sample;
+  const Directions& directions = *side.directions;
   Product<kDirections / 8 + 1> product;
-  const int first = head.block * kProjectThreads + 32 * warp_index() + product.row(0);
+  const int first = block * kProjectThreads + 32 * warp_index() + product.row(0);
   int token[4];
   UNROLL
   for (int r = 0; r < 4; ++r)
-    token[r] = first + r >= p.tokens || head.masked(first + r) ? -1 : first + r;
+    token[r] = first + r >= side.tokens || (!input.is_q && head.masked(first + r)) ? -1 : first + r;
 
   // Steps whose loads are in flight.
-  constexpr int kBatch = kAligned && sizeof(KType) == 2 && kDim > 64 ? 4 : 2;
-  const float inverse = 1 / head.keys().spread;
+  constexpr int kBatch = kAligned && sizeof(T) == 2 && kDim > 64 ? 4 : 2;
+  const float inverse = 1 / sample.spread;
   ROLLED
   for (int batch = 0; batch < kDim; batch += 32 * kBatch) {
-    Octet<KType> k[kBatch][4];
+    Octet<T> k[kBatch][4];
     UNROLL
     for (int i = 0; i < 4 * kBatch; ++i) {
       const int channel = batch + i % kBatch * 32 + product.depth();
-      k[i % kBatch][i / kBatch] = head.load(head.k(), p.k_strides, token[i / kBatch], channel);
+      k[i % kBatch][i / kBatch] =
+          head.load(input.head<T>(0), input.strides, token[i / kBatch], channel);
     }
     UNROLL
     for (int step = 0; step < kBatch; ++step) {
       const int depth = batch + 32 * step;
       float offset[8];
-      load_floats(offset, head.keys().offset + depth + product.depth());
+      load_floats(offset, sample.offset + depth + product.depth());
       Halves rows[4];
       UNROLL
       for (int r = 0; r < 4; ++r)
@@ -236,11 +273,22 @@ extern "C" __global__ void __launch_bounds__(kProjectThreads)
   const float scale = directions.feature_scale;
   UNROLL
   for (int r = 0; r < 4; ++r) {
-    if (first + r >= p.tokens) break;
+    if (first + r >= side.tokens) break;
     auto feature = [&](int i) { return product.at(r, i / 2, i % 2) * scale; };
-    reinterpret_cast<u32*>(head.features() + first + r)[lane_index() % 4] =
+    reinterpret_cast<u32*>(side.features + first + r)[lane_index() % 4] =
         ptx::pack4<Format::int8>(feature(0), feature(1), feature(2), feature(3));
-    if (lane_index() % 4 == 0)
+    if (!input.is_q && lane_index() % 4 == 0)
       head.logits()[first + r] = token[r] < 0 ? -infinity() : product.at(r, kDirections / 8, 0);
   }
+}
+
+// The keys' blocks, then the queries'. The first of the heads that share a KV head orders them all.
+extern "C" __global__ void __launch_bounds__(kProjectThreads)
+    project(const __grid_constant__ SelectionArguments p) {
+  const Head head(p);
+  const int of_keys = ceil_div(p.keys, kProjectThreads);
+  const bool is_k = head.block < of_keys;
+  with_input(head, is_k, [&](auto x, const Input& input) {
+    project_tokens<decltype(x)>(head, head.block - (is_k ? 0 : of_keys), input);
+  });
 }

@@ -4,12 +4,13 @@ import copy
 import importlib
 import importlib.util
 import logging
+from dataclasses import replace
 from functools import cache
 
 import torch
 
-from ..core import architectures, recipe
-from ..core.problem import BackwardLaunch, Launch, Problem
+from ..core import architectures, recipe, sparsity
+from ..core.problem import BackwardLaunch, Launch, Problem, Tensors
 from ..core.recipe import Precision
 from ..errors import KernelError, SetupError, UnsupportedError
 from ..utils import hints
@@ -172,12 +173,16 @@ def _check_linear(name: str, precision: Precision) -> None:
 def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     """Do all the work of a call that does not depend on its data, compiling included."""
     features = features_of(name)
-    if (problem.block_mask or problem.density) and not features.sparse:
+    if (problem.block_mask or problem.selects) and not features.sparse:
         able = ", ".join(repr(other) for other, theirs in FEATURES.items() if theirs.sparse)
         raise UnsupportedError(
-            f"backend {name!r} takes no block_mask or density; these do: {able}",
+            f"backend {name!r} takes no block_mask, density or max_error; these do: {able}",
             f"sparse attention in {name.title()}",
         )
+    if problem.may_be_linear and (problem.max_error or 0) >= sparsity.LINEAR_FROM:
+        precision = recipe.LINEAR
+    if problem.selects and sparsity.is_always_dense(problem):
+        return _prepare_dense(name, problem, precision)
     if features.uses_nvrtc:
         from . import cuda
 
@@ -187,6 +192,19 @@ def prepare(name: str, problem: Problem, precision: Precision) -> Launch:
     except (ImportError, OSError) as error:  # such as a Triton that was built for another torch
         raise KernelError(f"backend {name!r} does not load: {error}") from error
     return backend.prepare(problem, precision)
+
+
+def _prepare_dense(name: str, problem: Problem, precision: Precision) -> Launch:
+    """The launch for a call that has nothing to select."""
+    dense = replace(problem, density=None, max_error=None, dense_tokens=range(0))
+    attend = prepare(name, dense, precision)
+
+    def launch(tensors: Tensors) -> None:
+        attend(tensors)
+        if tensors.found is not None:
+            tensors.found[..., 0], tensors.found[..., 1] = 1, sparsity.gaussian_error(precision)
+
+    return launch
 
 
 def check_backward(name: str, precision: Precision) -> None:

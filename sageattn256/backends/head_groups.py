@@ -29,7 +29,7 @@ class Group(NamedTuple):
         """Equal for two groups that have the same part of the masks."""
         masks = [x for x in (problem.mask, problem.block_mask) if x]
         starts = self.entries.start or 0, self.heads.start
-        varies = (problem.density or any(x.strides[axis] for x in masks) for axis in (0, 1))
+        varies = (any(x.strides[axis] for x in masks) for axis in (0, 1))
         return tuple(start for start, counts in zip(starts, varies, strict=True) if counts)
 
     def of_problem(self, problem: Problem) -> Problem:
@@ -42,7 +42,7 @@ class Group(NamedTuple):
         return replace(problem, batch=len(range(problem.batch)[self.entries]), **parts)
 
     def of_tensors(self, hnd: Tensors) -> Tensors:
-        named = ((name, getattr(hnd, name)) for name in (*OPERANDS, "lse"))
+        named = ((name, getattr(hnd, name)) for name in (*OPERANDS, "lse", "found"))
         return hnd._replace(**{name: x[self.part_of(name)] for name, x in named if x is not None})
 
 

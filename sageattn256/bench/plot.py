@@ -70,7 +70,7 @@ def _bars(panel: SubFigure, rows: list[Row]) -> None:
 
 
 def _error_against_speed(panel: SubFigure, rows: list[Row]) -> None:
-    """A line through each method's densities."""
+    """A line through each method's densities or budgets."""
     rows = by_density(rows)
     for axes, row in zip(panel.subplots(1, len(rows), squeeze=False).flat, rows, strict=True):
         methods = defaultdict(list)
@@ -85,7 +85,7 @@ def _error_against_speed(panel: SubFigure, rows: list[Row]) -> None:
         axes.set(title=row["case"], xlabel="speed-up over torch", ylabel="error, %")
         axes.margins(0.08)
         axes.grid(alpha=0.2)
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, title="by density")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
 def _curves(panel: SubFigure, rows: list[Row]) -> None:

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from ..backends.cuda.backward_variants import backward_variants
-from ..backends.cuda.sparse import selection_variants
+from ..backends.cuda.selection_variants import selection_variants
 from ..backends.cuda.variants import variants
 from ..core.architectures import ARCHITECTURES, TARGETS
 from ..runtime import cache, nvrtc

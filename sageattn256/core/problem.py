@@ -131,10 +131,10 @@ class Tensors(NamedTuple):
     mask: Tensor | None = None
     query_starts: Tensor | None = None  # contiguous int32 (batch + 1), for packed sequences
     key_starts: Tensor | None = None
+    block_mask: Tensor | None = None
     # Contiguous float32 (batch, heads, 2), which a call with `max_error` fills with each head's
     # density and its estimated relative error, rounding included
     found: Tensor | None = None
-    block_mask: Tensor | None = None
 
 
 Launch = Callable[[Tensors], None]

@@ -122,7 +122,7 @@ def sageattn(
         block_mask: bool, broadcast to (batch, heads, query blocks, key blocks). False ones are
             skipped. It combines with `attn_mask` and `is_causal`.
         block_size: the queries and keys of one such block, in multiples of 64.
-        density: for self-attention, the share of the pairs that is computed in full. The others
+        density: the share of the query-key pairs that is computed in full. The others
             are approximated from pooled keys.
         max_error: in place of `density`, a relative L2 error such as 0.03. Each head gets the
             lowest density that a sample of its queries shows to keep to it, rounding included.

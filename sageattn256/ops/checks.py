@@ -212,17 +212,14 @@ def _sparsity(call: Arguments, q: Tensor, k: Tensor, mask: Tensor | None) -> dic
         return {}
 
     unsuitable = None
-    if queries != keys:
-        unsuitable = f"{queries} queries and {keys} keys"
-    elif call.causal:
+    if call.causal:
         unsuitable = "is_causal=True"
     elif mask is not None and not Operand.of(mask).masks_keys_alone(heads // max(k.shape[1], 1)):
         unsuitable = f"a {mask.dtype} attn_mask with strides {mask.stride()}"
     if unsuitable:
         raise UnsupportedError(
-            f"{given} needs self-attention with no mask but a bool one of shape "
-            f"(batch, 1, 1, keys); got {unsuitable}",
-            "density outside plain self-attention",
+            f"{given} takes no mask but a bool one of shape (batch, 1, 1, keys); got {unsuitable}",
+            "sparse attention with a mask",
         )
     dense_tokens = range(keys)[call.dense_start : call.dense_stop]
     return {

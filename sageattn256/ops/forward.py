@@ -77,7 +77,7 @@ def tensors_of(
     call: Arguments, out: Tensor, lse: Tensor | None, found: Tensor | None = None
 ) -> Tensors:
     starts = call.query_starts, call.key_starts
-    return Tensors(call.q, call.k, call.v, out, lse, call.mask, *starts, found, call.block_mask)
+    return Tensors(call.q, call.k, call.v, out, lse, call.mask, *starts, call.block_mask, found)
 
 
 def with_starts_on_device(call: Arguments) -> Arguments:

@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def coarse_tiles(case):
     """For each head: which tiles of 16 queries by 128 keys have a coarse key."""
     q, k = case.q.float()[:, :, None], case.k.float()
-    pair = quantize_pair(q, k, torch.ones_like(k[..., 0], dtype=torch.bool), "int8")
+    pair = quantize_pair(q, k, torch.ones_like(k[..., 0], dtype=torch.bool), "int8", 128)
     q_scale = pair.q_scale[0, :, 0, :, 0].unflatten(1, (-1, 16)).amax(2)
     k_scale = pair.k_scale[0].unflatten(1, (-1, 128)).amax(2)
     head_dim = q.shape[-1]

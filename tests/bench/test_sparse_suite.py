@@ -44,6 +44,10 @@ def test_a_replay_gives_each_density_of_each_method_and_a_plot(kitchen_calls, tm
     (row,) = sparse.measure(Settings(CPU, replay=replay))
     errors = [row["results"][f"sageattn256 at {density}"]["error"] for density in sparse.DENSITIES]
     assert errors == sorted(errors, reverse=True) and errors[0] > 2 * errors[-1]
+    for budget in sparse.BUDGETS:
+        assert row["results"][f"{sparse.BUDGETED} at {budget}"]["error"] < 1.25 * budget
+    fixed = [name for name in row["results"] if name.startswith("sageattn256 at")]
+    assert len(fixed) > len(sparse.DENSITIES)  # those that the budgets come to
     assert kitchen_calls == {(density, at) for density in sparse.DENSITIES for at in (None, 0)}
     assert row["results"]["comfy-kitchen Sol-Attn at 0.2"]["error"] < 0.005
 

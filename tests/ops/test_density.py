@@ -1,4 +1,4 @@
-"""`density`: attention that computes a share of its tiles in full, and pools the others' keys."""
+"""`density`: attention that computes a share of its pairs in full, and pools the others' keys."""
 
 import math
 import statistics
@@ -28,6 +28,7 @@ from sageattn256.ops import forward
 
 every_sparse_backend = on_backends("reference", "hopper", "mma")
 every_sparse_kernel = on_backends("hopper", "mma")
+both_ways = pytest.mark.parametrize("wanted", [{"density": 0.2}, {"max_error": 0.025}], ids=str)
 
 TOKENS, DENSITY = 1500, 0.5
 CLUSTERED = 0.03  # the largest error on `clustered` inputs there
@@ -95,6 +96,25 @@ def test_dense_tokens_are_in_full_as_queries_and_as_keys(backend, text):
 
     q[..., 0], k[:, :, text, 0] = 10, 10  # all the weight lies on the text
     backend.check(q, k, v, HARD, density=0.01, dense_tokens=text)
+
+
+@every_sparse_backend
+@pytest.mark.parametrize(("queries", "keys"), [(1300, 2600), (2600, 1300), (1, 700), (700, 1)])
+def test_queries_and_keys_may_differ_in_number(backend, queries, keys):
+    q, k, v = clustered(2600, heads=4, kv_heads=2)
+    mask = coin(1, 1, 1, keys, chance=0.9) | (torch.arange(keys) == 0)
+    check(backend, q[:, :, -queries:], k[:, :, :keys], v[:, :, :keys], attn_mask=mask)
+
+
+@every_sparse_backend
+def test_queries_count_as_the_last_tokens(backend):
+    q, k, v = qkv(600, 1000, heads=1)
+    out, exact = (
+        backend.attend(q, k, v, density=0.01, dense_tokens=slice(380, 450)),
+        backend.exact(q, k, v),
+    )
+    assert_close(out[:, :, :50], exact[:, :, :50])
+    assert relative_error(out[:, :, 50:], exact[:, :, 50:]) > 0.3
 
 
 @every_sparse_backend
@@ -191,9 +211,7 @@ def test_what_it_cannot_do_raises(options, error, message):
         sageattn(*qkv(200, 200), **{"density": 0.5, **options})
 
 
-def test_cross_attention_and_gradients_raise():
-    with pytest.raises((UnsupportedError, ValueError), match="300"):
-        sageattn(*qkv(200, 300), density=0.5)
+def test_gradients_raise():
     q, k, v = qkv(200, 200)
     with pytest.raises(UnsupportedError, match="gradient"):
         sageattn(q.requires_grad_(), k, v, density=0.5)
@@ -207,24 +225,26 @@ def on_the_gpu(backend, *shape, **options):
 
 
 @every_sparse_kernel
-def test_calls_repeat_bit_for_bit_and_never_wait_for_the_gpu(backend):
+@both_ways
+def test_calls_repeat_bit_for_bit_and_never_wait_for_the_gpu(backend, wanted):
     tensors = on_the_gpu(backend, 20_000, 128, heads=8)
-    first = sageattn(*tensors, density=0.2, backend=backend.name)
+    first = sageattn(*tensors, **wanted, backend=backend.name)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        outs = [sageattn(*tensors, density=0.2, backend=backend.name) for _ in range(10)]
+        outs = [sageattn(*tensors, **wanted, backend=backend.name) for _ in range(10)]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(out, first) for out in outs)
 
 
 @every_sparse_kernel
-def test_a_cuda_graph_selects_anew_for_new_inputs(backend):
+@both_ways
+def test_a_cuda_graph_selects_anew_for_new_inputs(backend, wanted):
     def inputs(padding):
         return *on_the_gpu(backend, 3000), backend.put(torch.arange(3000)[None] >= padding)
 
     def attend(q, k, v, mask):
-        return sageattn(q, k, v, attn_mask=mask, density=0.3, backend=backend.name)
+        return sageattn(q, k, v, attn_mask=mask, **wanted, backend=backend.name)
 
     static, graph = inputs(0), torch.cuda.CUDAGraph()
     attend(*static)
@@ -238,11 +258,12 @@ def test_a_cuda_graph_selects_anew_for_new_inputs(backend):
 
 
 @every_sparse_kernel
-def test_300_000_tokens_stay_within_the_workspace(backend):
+@both_ways
+def test_300_000_tokens_stay_within_the_workspace(backend, wanted):
     q, k, v = (x.expand(1, 6, -1, -1) for x in on_the_gpu(backend, 300_000, 128, heads=1))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = sageattn(q, k, v, density=0.2, backend=backend.name)
+    out = sageattn(q, k, v, **wanted, backend=backend.name)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= head_groups.MAX_WORKSPACE
     exact = backend.exact(q[:, 5:, ::1000], k[:, 5:], v[:, 5:])
     assert relative_error(out[:, 5:, ::1000].cpu(), exact) < CLUSTERED

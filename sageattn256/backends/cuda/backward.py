@@ -19,7 +19,7 @@ from .grouped import in_groups
 from .launcher import Launcher, Workspace
 from .structs import Params
 
-_POINTERS = [f"{pair}.{name}" for pair in ("qk", "ov") for name in Tensors._fields]
+_POINTERS = [f"{pair}.{name}" for pair in ("qk", "ov") for name in forward.POINTERS]
 _POINTERS += ["dq", "dk", "dv"]
 # The fallback's blocks loop over the work, so that few have to start only to find none.
 _FALLBACK_BLOCKS = 4  # for each SM
@@ -62,26 +62,26 @@ def plan(
     `fallback` decides for all heads what judge_heads otherwise decides for each.
     """
     sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
-    p, workspace = params_of(problem, gradient_problem, variant)
+    p, workspace = params_of(problem, gradient_problem, variant, classified)
     p.forced_fallback = -1 if fallback is None else fallback
-    classify = forward.classifying(p.qk, variant, workspace, classified)
+    classify = forward.classifying(p.qk, variant, classified)
     launches = [launch._replace(params_offset=BackwardParams.qk.offset) for launch in classify]
     launches += _launches(p.qk, variant, sms)
     launcher = Launcher(variant, problem.device, p, workspace, launches, _POINTERS)
 
     def launch(tensors: Tensors, gradients: Tensors, memory: Tensor | None = None) -> None:
         ov = tensors._replace(q=gradients.out, k=tensors.v, lse=gradients.lse)
-        launcher((*tensors, *ov, gradients.q, gradients.k, gradients.v), memory)
+        launcher((*tensors[:-1], *ov[:-1], gradients.q, gradients.k, gradients.v), memory)
 
     return launch
 
 
 def params_of(
-    problem: Problem, gradient_problem: Problem, variant: BackwardVariant
+    problem: Problem, gradient_problem: Problem, variant: BackwardVariant, classified: bool = False
 ) -> tuple[BackwardParams, Workspace]:
     """The kernels' params but for their pointers, and the workspace that they lay out."""
     # With one SM, the schedule has no KV splits and no overlapped pre-pass.
-    qk, workspace = forward.params_of(problem, variant, sms=1)
+    qk, workspace = forward.params_of(problem, variant, sms=1, classified=classified)
     workspace.pointers = {"qk.workspace": 0, "ov.workspace": 0}
     p = BackwardParams(
         ov=qk,

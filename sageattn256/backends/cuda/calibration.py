@@ -25,7 +25,7 @@ Calibration = dict[Kernel, Configuration]
 
 def applies_to(backend: str, problem: Problem, precision: Precision) -> bool:
     """Whether a call is like the timed ones. Masks and other precisions need other registers."""
-    dense = problem.mask is None and problem.block_mask is None and problem.density is None
+    dense = problem.mask is None and problem.block_mask is None and not problem.selects
     return features_of(backend).calibrated and precision in TIMED and dense
 
 

@@ -37,7 +37,7 @@ class KernelSpec:
     head_dim: int  # padded
     precision: Precision
     causal: bool = False
-    masked: bool = False  # by any kind of mask, or by `density`
+    masked: bool = False  # by any kind of mask, or by selection
     block_size: tuple[int, int] = (0, 0)  # of a block mask
 
 

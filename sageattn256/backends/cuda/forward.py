@@ -3,21 +3,22 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from ...core.problem import Problem, Tensors
-from ...core.sparsity import POOL, Selection, Sparsity
+from ...core.sparsity import Sparsity
 from ...runtime.driver import KernelLaunch
 from .launcher import Launcher, Workspace
 from .schedule import Work, schedule
-from .sparse import Selector, selection_bytes
+from .sparse import Selection, Selector, pooled_tiles, scratch_of, selection_bytes
 from .structs import REGIONS, Params
 from .variants import MERGE_ROWS, Variant
 
 # How many groups of keys a block of quantize_kv takes in a run. Short runs even out a short kernel,
-# and long ones pay for fewer starts. A start costs more where tokens come in `density`'s order.
-_SHORT_RUN, _ORDERED_RUN, _LONG_RUN = 2, 8, 16
-# Where a `Selection` goes in Params. Its chosen tiles are the kernels' block mask.
-_SELECTED = tuple("block_mask" if name == "chosen" else name for name in Selection._fields)
+# and long ones pay for fewer starts. A start costs more where tokens come in a selection's order.
+_SHORT_RUN, _ORDERED_RUN, _LONG_RUN = 2, 16, 16
+# The `Tensors` that Params has too. The last, `found`, is selection's.
+POINTERS = Tensors._fields[:-1]
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -25,23 +26,29 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 def plan(problem: Problem, variant: Variant, classified: bool = False) -> Callable[..., None]:
-    """What launches one problem's forward kernels, after those that select for its density.
+    """What launches one problem's forward kernels, after those that select its pools.
 
     If `classified`, the launch is given a workspace that already holds this problem's masks.
     """
     sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
-    p, workspace = params_of(problem, variant, sms)
+    p, workspace = params_of(problem, variant, sms, classified)
     sparsity = _sparsity(problem, variant)
-    pointers = Tensors._fields + (_SELECTED if sparsity else ())  # Params has the same names
-    launches = classifying(p, variant, workspace, classified) + _launches(p, variant, sms)
+    pointers = POINTERS + (Selection._fields if sparsity else ())
+    launches = classifying(p, variant, classified) + _launches(p, variant, sms)
     launch = Launcher(variant, problem.device, p, workspace, launches, pointers)
     if sparsity is None:
         return launch
     select = Selector(problem, sparsity, variant)
-    return lambda x, memory=None: launch(x + select(x.q, x.k, x.v, x.mask), memory)
+
+    def select_and_launch(x: Tensors, memory: Tensor | None = None) -> None:
+        launch(x[:-1] + select(x, memory), memory)
+
+    return select_and_launch
 
 
-def params_of(problem: Problem, variant: Variant, sms: int) -> tuple[Params, Workspace]:
+def params_of(
+    problem: Problem, variant: Variant, sms: int, classified: bool = False
+) -> tuple[Params, Workspace]:
     """The kernels' params but for their pointers, and the workspace that they lay out."""
     tiles = variant.config
     p = Params(
@@ -63,13 +70,13 @@ def params_of(problem: Problem, variant: Variant, sms: int) -> tuple[Params, Wor
         causal=problem.causal,
         scale=problem.scale,
     )
-    if problem.density:
-        p.pools, p.first_tile_with_bits = _ceil_div(p.keys, POOL), p.key_tiles
-        p.key_tiles += _ceil_div(p.pools, tiles.cta_k)
-    if problem.mask or variant.sparsity:
+    if sparsity := _sparsity(problem, variant):
+        p.pools, p.pooled_tiles, p.mask_rows = sparsity.pools, pooled_tiles(sparsity), 1
+        p.key_tiles += p.pooled_tiles
+    elif problem.mask or problem.block_mask:
         _set_mask_fields(p, problem, variant)
     _spread_work(p, problem, variant, sms)
-    return p, _lay_out(p, problem, variant)
+    return p, _lay_out(p, problem, variant, classified)
 
 
 def _set_mask_fields(p: Params, problem: Problem, variant: Variant) -> None:
@@ -79,10 +86,6 @@ def _set_mask_fields(p: Params, problem: Problem, variant: Variant) -> None:
         p.block_strides = problem.block_mask.strides
         p.blocks_per_mask_row = problem.block_size[0] // variant.config.cta_q
         p.tiles_per_mask_column = problem.block_size[1] // variant.config.cta_k
-    if problem.density:  # the chosen tiles are a contiguous block mask
-        row = p.first_tile_with_bits
-        p.block_strides = (p.heads * p.query_blocks * row, p.query_blocks * row, row, 1)
-        p.blocks_per_mask_row = p.tiles_per_mask_column = 1
     varies = [p.mask_strides[axis] or p.block_strides[axis] for axis in range(3)]
     p.mask_batches = p.batch if varies[0] or problem.packed else 1
     p.mask_heads = p.heads if varies[1] else 1
@@ -120,7 +123,7 @@ def _spread_work(p: Params, problem: Problem, variant: Variant, sms: int) -> Non
         p.early_runs = max(sms * variant.quantize_blocks // (2 * chosen.early_heads), 1)
         p.late_runs = _ceil_div(groups, _LONG_RUN)
     else:
-        p.early_runs = _ceil_div(groups, _ORDERED_RUN if problem.density else _SHORT_RUN)
+        p.early_runs = _ceil_div(groups, _ORDERED_RUN if variant.pooled else _SHORT_RUN)
 
 
 def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
@@ -130,17 +133,16 @@ def _stored_tiles(p: Params, problem: Problem, variant: Variant) -> int:
 
 
 def _sparsity(problem: Problem, variant: Variant) -> Sparsity | None:
-    if problem.density is None:
-        return None
     tiles = variant.config.cta_q, variant.config.cta_k
-    return Sparsity(problem.keys, problem.density, *tiles, problem.dense_tokens)
+    return Sparsity.of(problem, variant.precision, *tiles) if problem.selects else None
 
 
 def workspace_of(problem: Problem, variant: Variant, sms: int) -> Workspace:
     """All the memory that a call takes beside its results."""
     workspace = params_of(problem, variant, sms)[1]
     if sparsity := _sparsity(problem, variant):
-        workspace.beside = problem.batch * problem.kv_heads * selection_bytes(problem, sparsity)
+        workspace.size = max(workspace.size, scratch_of(problem, sparsity).size)
+        workspace.beside = selection_bytes(problem, sparsity)
     return workspace
 
 
@@ -149,19 +151,18 @@ def _unmasked_words(p: Params, variant: Variant) -> int:
     return heads * p.key_tiles * variant.config.cta_k // 32
 
 
-def _lay_out(p: Params, problem: Problem, variant: Variant) -> Workspace:
+def _lay_out(p: Params, problem: Problem, variant: Variant, classified: bool) -> Workspace:
     """Give each region of `p` its place in a new workspace."""
     tiles = _stored_tiles(p, problem, variant)
     mask_blocks = _classified_blocks(p)
-    has_bits = problem.density or (variant.mask_dtype == torch.bool and not variant.mask_of_keys)
-    tiles_with_bits = p.key_tiles - p.first_tile_with_bits if has_bits else 0
+    has_bits = variant.mask_dtype == torch.bool and not variant.mask_of_keys
     partial_rows = (p.work_tiles - p.unsplit_work_tiles) * min(p.queries, variant.config.cta_q)
     elements = {
         "tile_region": tiles,
         "scale_region": tiles,
         "channel_region": p.batch * p.kv_heads,
         "coverage_region": mask_blocks * p.key_tiles,
-        "mask_bit_region": mask_blocks * tiles_with_bits * p.mask_rows,
+        "mask_bit_region": mask_blocks * p.key_tiles * p.mask_rows * has_bits,
         "unmasked_region": _unmasked_words(p, variant),
         "partial_region": partial_rows,
         "counter_region": 1,
@@ -171,7 +172,7 @@ def _lay_out(p: Params, problem: Problem, variant: Variant) -> Workspace:
     workspace.pointers = {"workspace": 0}
     for region, kind in REGIONS.items():
         size = elements[region] * variant.element_bytes[kind]
-        zeroed = region == "unmasked_region" and p.unmasked_cleared
+        zeroed = region == "unmasked_region" and p.unmasked_cleared and not classified
         setattr(p, region, workspace.reserve(size, zeroed))
     workspace.mask_bytes = p.tile_region
     return workspace
@@ -182,14 +183,10 @@ def _classified_blocks(p: Params) -> int:
     return p.mask_batches * p.mask_heads * p.mask_blocks
 
 
-def classifying(
-    p: Params, variant: Variant, workspace: Workspace, classified: bool
-) -> list[KernelLaunch]:
-    """The launch of classify_mask. If the workspace has its results, nothing may clear those."""
-    if classified:
-        workspace.zeroed.clear()
-        return []
-    return [KernelLaunch("classify_mask", _classified_blocks(p), variant.threads["classify"])]
+def classifying(p: Params, variant: Variant, classified: bool) -> list[KernelLaunch]:
+    """The launch of classify_mask, unless the workspace has its results."""
+    launch = KernelLaunch("classify_mask", _classified_blocks(p), variant.threads["classify"])
+    return [] if classified else [launch]
 
 
 def statistics_launch(p: Params, variant: Variant) -> KernelLaunch:

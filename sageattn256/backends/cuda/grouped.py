@@ -21,10 +21,8 @@ def in_groups(
     `plan(part, classified=...)` makes the launch of a part of the first.
     """
     problem = problems[0]
-    # No grouping can make do with less than one KV head's mask, so that does not count. The tiles
-    # that a density chooses do: no two groups share them.
-    smallest = Group.first(problem).of_problem(problem)
-    least = 0 if problem.density else workspace_of(smallest).mask_bytes
+    # No grouping can make do with less than one KV head's mask, so that does not count.
+    least = workspace_of(Group.first(problem).of_problem(problem)).mask_bytes
 
     def bounded_bytes(part: Problem) -> int:
         workspace = workspace_of(part)

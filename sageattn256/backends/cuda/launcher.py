@@ -1,4 +1,4 @@
-"""Launches the kernels of one cubin: the forward pass, the backward pass or `density`'s selection.
+"""Launches the kernels of one cubin: the forward pass, the backward pass or sparse selection.
 
 Each of those states its params struct, its workspace's regions and its kernels' grids, once for
 a problem. A call then only allocates the workspace, fills in pointers and launches.

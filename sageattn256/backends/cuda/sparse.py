@@ -1,167 +1,126 @@
-"""Launches the kernels in csrc/sparse, which order, pool and choose for `density`."""
+"""Launches the kernels in csrc/sparse, which select for `density` and `max_error`."""
 
-import ctypes
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core import recipe, sparsity
-from ...core.problem import Problem
-from ...core.sparsity import (
-    BINS,
-    DIRECTION_SAMPLES,
-    DIRECTIONS,
-    MOST_PART_SAMPLES,
-    Selection,
-    Sparsity,
-)
+from ...core.problem import Problem, Tensors
+from ...core.sparsity import BINS, DIRECTIONS, POOL, PROBES, Sparsity
 from ...errors import UnsupportedError
-from ...runtime import nvrtc
 from ...runtime.driver import KernelLaunch
 from .launcher import Launcher, Workspace
-from .structs import fields
-from .variants import Variant, dtype_name
-
-MOST_TOKENS = 2_000_000  # so that a head's tiles can be counted in 32 bits
-
-_THREADS = {"sample": 512, "project": 128, "pool": 128, "estimate": 128, "choose": 256}
-_MOST_THREADS = MOST_PART_SAMPLES // 2  # of `arrange` and `halve`, which partition tokens
-_ESTIMATE_ROWS = 8  # query blocks that a block of `estimate` takes
-_CHOOSE_TILES = 16  # tiles that a thread of `choose` takes
-_CONSTANTS = (
-    "POOL",
-    "QUERY_STRIDE",
-    "DIRECTIONS",
-    "DIRECTION_SAMPLES",
-    "DIRECTION_ROUNDS",
-    "FEATURE_RMS",
-    "HALVING_ROUNDS",
-    "BINS",
-    "VARIANCE_POWER",
-    "VARIANCE_LIMIT",
+from .selection_variants import (
+    MOST_THREADS,
+    THREADS,
+    SelectionParams,
+    SelectionVariant,
+    element_bytes,
+    partition_bytes,
 )
+from .variants import Variant
+
+MOST_TOKENS = 2_000_000  # so that a head's groups of keys can be numbered in 16 bits
 
 
-class SelectionParams(ctypes.Structure):
-    """The selection kernels' one argument. csrc/sparse/params.cuh explains its fields."""
+class Selection(NamedTuple):
+    """What the attention kernels take. The first five are as in backends/reference/sparse."""
 
-    __slots__ = ()
-    _fields_ = fields("sparse/params.cuh", "SelectionArguments")
-
-
-def _sample_bytes(head_dim: int) -> int:
-    return (2 * DIRECTION_SAMPLES + 4) * head_dim + 16
-
-
-def _directions_bytes(head_dim: int) -> int:
-    return 2 * (DIRECTIONS + 1) * head_dim + 16
-
-
-@dataclass(frozen=True)
-class SelectionVariant:
-    """One cubin. It serves every precision and mask of the attention kernels with these tiles."""
-
-    target: str
-    head_dim: int  # padded
-    cta_q: int
-    cta_k: int
-    dtypes: tuple[torch.dtype, ...]  # of Q, K and V
-    aligned: bool
-
-    @classmethod
-    def serving(cls, variant: Variant) -> "SelectionVariant":
-        tiles = variant.config.cta_q, variant.config.cta_k
-        return cls(variant.target, variant.head_dim, *tiles, variant.dtypes, variant.aligned)
-
-    def __str__(self) -> str:
-        dtypes = "+".join(dict.fromkeys(map(dtype_name, self.dtypes)))
-        name = f"{self.target} select d{self.head_dim} {self.cta_q}x{self.cta_k} {dtypes}"
-        return name if self.aligned else f"{name} unaligned"
-
-    @property
-    def default(self) -> bool:
-        return self.aligned and torch.float32 not in self.dtypes
-
-    @property
-    def kernels(self) -> dict[str, int]:
-        """The kernels to load from the cubin, each with its largest dynamic shared memory."""
-        partitioning = dict.fromkeys(("arrange", "halve"), _partition_bytes(_MOST_THREADS))
-        return dict.fromkeys(("find_directions", *_THREADS), 0) | partitioning
-
-    def build(self) -> nvrtc.Binary:
-        defines = {
-            "HEAD_DIM": self.head_dim,
-            "CTA_Q": self.cta_q,
-            "CTA_K": self.cta_k,
-            **{f"{x}_TYPE": dtype_name(t) for x, t in zip("QKV", self.dtypes, strict=True)},
-            "ALIGNED": int(self.aligned),
-            **{name: getattr(sparsity, name) for name in _CONSTANTS},
-            "SAMPLE_JITTER": recipe.SAMPLE_JITTER,
-            "OUTLIER_LOG2": recipe.OUTLIER_LOG2,
-            "COMMON_TILE": math.lcm(self.cta_q, self.cta_k),
-            **{f"{kernel.upper()}_THREADS": count for kernel, count in _THREADS.items()},
-            "MOST_THREADS": _MOST_THREADS,
-            "ESTIMATE_ROWS": _ESTIMATE_ROWS,
-            "CHOOSE_TILES": _CHOOSE_TILES,
-            "PARAMS_BYTES": ctypes.sizeof(SelectionParams),
-            "SAMPLE_BYTES": _sample_bytes(self.head_dim),
-            "DIRECTIONS_BYTES": _directions_bytes(self.head_dim),
-        }
-        options = [f"{name}={value}" for name, value in defines.items()]
-        return nvrtc.build("sparse/select.cu", self.target, options)
+    order: Tensor
+    query_order: Tensor  # `order` itself, where the two are shared
+    pooled_k: Tensor
+    pooled_v: Tensor
+    pooled_bias: Tensor
+    unmasked_positions: Tensor  # for each pool, a bit for each key that is not masked
+    # For each block of queries of each head:
+    lists: Tensor  # its groups: those of the pooled keys, which are stored last, then its pools
+    list_ranges: Tensor  # its first tile along that list, and the end
+    stand_ins: Tensor  # a bit for each pooled key that it attends to
 
 
-def selection_variants(attention: Iterable[Variant]) -> list[SelectionVariant]:
-    """The selection variants that serve these attention kernels at the default precision."""
-    usual = (variant for variant in attention if variant.precision == recipe.Precision())
-    return list(dict.fromkeys(map(SelectionVariant.serving, usual)))
+def own_tiles(spec: Sparsity) -> int:
+    return math.ceil(spec.keys / spec.cta_k)
 
 
-def _partition_bytes(threads: int) -> int:
-    return 4 * BINS * (1 + threads // 32)
+def pooled_tiles(spec: Sparsity) -> int:
+    return math.ceil(spec.pools / spec.cta_k)
 
 
 def _padded_pools(spec: Sparsity) -> int:
-    return 32 * math.ceil(spec.pools / 32)
+    return pooled_tiles(spec) * spec.cta_k
+
+
+def _sides(spec: Sparsity) -> int:
+    return 1 if spec.shares_order else 2
 
 
 def _heap_size(spec: Sparsity) -> int:
     return 2 << len(spec.part_samples())
 
 
-def _scratch(problem: Problem, spec: Sparsity) -> dict[str, int]:
-    """A KV head's bytes in each array that only these kernels use."""
-    head_dim, members = recipe.padded_head_dim(problem.head_dim), problem.heads // problem.kv_heads
-    return {
-        "samples": 2 * _sample_bytes(head_dim),
-        "directions": _directions_bytes(head_dim),
-        "features": DIRECTIONS * spec.tokens,
-        "logits": 4 * spec.tokens,
-        "staging": 4 * spec.tokens,
-        "parts": 8 * _heap_size(spec),
-        "pooled_centred": 2 * head_dim * _padded_pools(spec),
-        "pooled_q": 2 * head_dim * spec.pools * members,
-        "pool_weights": 8 * _padded_pools(spec),
-        "histograms": 4 * BINS * members,
+def _results(problem: Problem, spec: Sparsity) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and type of each tensor that a selection allocates."""
+    kv_heads = problem.batch, problem.kv_heads
+    blocks = problem.batch, problem.heads, spec.query_blocks
+    groups = (own_tiles(spec) + pooled_tiles(spec)) * spec.tile_pools
+    own_order = (
+        {} if spec.shares_order else {"query_order": ((*kv_heads, spec.queries), torch.int32)}
+    )
+    return own_order | {
+        "order": ((*kv_heads, spec.keys), torch.int32),
+        "pooled_k": ((*kv_heads, spec.pools, problem.head_dim), problem.k.dtype),
+        "pooled_v": ((*kv_heads, spec.pools, problem.head_dim), problem.v.dtype),
+        "pooled_bias": ((*kv_heads, spec.pools), torch.float32),
+        "unmasked_positions": ((*kv_heads, _padded_pools(spec)), torch.int32),
+        "lists": ((*blocks, groups), torch.uint16),
+        "list_ranges": ((*blocks, 2), torch.int32),
+        "stand_ins": ((*blocks, _padded_pools(spec) // 32), torch.int32),
     }
 
 
 def selection_bytes(problem: Problem, spec: Sparsity) -> int:
-    """The memory for one KV head's selection, and for the scratch arrays that produce it."""
-    pool = problem.head_dim * (problem.k.dtype.itemsize + problem.v.dtype.itemsize) + 4
-    tiles = problem.heads // problem.kv_heads * spec.query_blocks * spec.key_tiles
-    return 4 * spec.tokens + pool * spec.pools + tiles + sum(_scratch(problem, spec).values())
+    return sum(math.prod(shape) * x.itemsize for shape, x in _results(problem, spec).values())
 
 
-def _params_of(problem: Problem, spec: Sparsity) -> tuple[SelectionParams, Workspace]:
-    """The kernels' params but for their pointers, and the workspace with their scratch arrays."""
+def scratch_of(problem: Problem, spec: Sparsity) -> Workspace:
+    """The arrays that only these kernels use. The attention kernels' workspace then covers them."""
+    head_dim, members = recipe.padded_head_dim(problem.head_dim), problem.heads // problem.kv_heads
+    size, sides, pools = element_bytes(head_dim), _sides(spec), _padded_pools(spec)
+    ordered = spec.keys + (sides - 1) * spec.queries
+    of_kv_head = {
+        "samples": 3 * size["Sample"],
+        "directions": sides * size["Directions"],
+        "features": DIRECTIONS * ordered,
+        "staging": 4 * ordered,
+        "parts": sides * _heap_size(spec) * size["Part"],
+        "logits": 4 * spec.keys,
+        "pooled_int8": pools * head_dim,
+        "pool_terms": pools * size["PoolTerms"],
+        "bins": members * spec.query_blocks * pools,
+        "histograms": members * 4 * BINS,
+        "thresholds": members * size["Threshold"],
+    }
+    if spec.max_error is not None:
+        of_kv_head |= {
+            "weights": 4 * POOL * pools,
+            "probes": members * PROBES * 2 * head_dim,
+            "sketches": size["Sketch"],
+            "pooled_sketches": pools * size["PooledSketch"],
+            "records": members * PROBES * spec.pools * size["ProbeRecord"],
+            "errors": members * PROBES * size["ProbeErrors"],
+        }
     workspace = Workspace()
-    for name, size in _scratch(problem, spec).items():
-        workspace.pointers[name] = workspace.reserve(problem.batch * problem.kv_heads * size)
-    p = SelectionParams(
+    for name, count in of_kv_head.items():
+        workspace.pointers[name] = workspace.reserve(problem.batch * problem.kv_heads * count)
+    return workspace
+
+
+def _params_of(problem: Problem, spec: Sparsity) -> SelectionParams:
+    """The kernels' params but for their pointers."""
+    logit_noise, largest_logit_noise = sparsity.LOGIT_NOISE[spec.precision.qk]
+    return SelectionParams(
         q_strides=problem.q.strides,
         k_strides=problem.k.strides,
         v_strides=problem.v.strides,
@@ -169,19 +128,28 @@ def _params_of(problem: Problem, spec: Sparsity) -> tuple[SelectionParams, Works
         all_kv_heads=problem.batch * problem.kv_heads,
         kv_heads=problem.kv_heads,
         heads_per_kv_head=problem.heads // problem.kv_heads,
-        tokens=spec.tokens,
+        queries=spec.queries,
+        keys=spec.keys,
         head_dim=problem.head_dim,
-        first_dense_token=spec.dense_tokens.start,
-        dense_tokens=len(spec.dense_tokens),
+        sides=_sides(spec),
+        first_dense_key=spec.dense_tokens.start,
+        dense_keys=len(spec.dense_tokens),
+        first_dense_query=spec.dense_queries.start,
+        dense_queries=len(spec.dense_queries),
         pools=spec.pools,
         padded_pools=_padded_pools(spec),
+        tile_pools=spec.tile_pools,
+        own_tiles=own_tiles(spec),
         query_blocks=spec.query_blocks,
-        key_tiles=spec.key_tiles,
         heap_size=_heap_size(spec),
-        density=spec.density,
+        # The kernels tell a density from a budget by which is zero, so neither may round to that.
+        density=0 if spec.density is None else max(spec.density, 1e-30),
+        max_error=0 if spec.max_error is None else max(spec.max_error, 1e-30),
+        logit_noise=logit_noise,
+        largest_logit_noise=largest_logit_noise,
+        term_noise=sparsity.term_noise(spec.precision),
         scale_log2=problem.scale / math.log(2),
     )
-    return p, workspace
 
 
 def _mask_strides(problem: Problem) -> tuple[int, ...]:
@@ -193,66 +161,65 @@ def _mask_strides(problem: Problem) -> tuple[int, ...]:
 
 def _launches(problem: Problem, spec: Sparsity) -> list[KernelLaunch]:
     """Each kernel in turn, with the blocks that it needs for one KV head."""
-    members = problem.heads // problem.kv_heads
+    members, sides = problem.heads // problem.kv_heads, _sides(spec)
+    budgeted = spec.max_error is not None
 
-    def launch(kernel: str, blocks: float, times: int = 1) -> KernelLaunch:
-        return KernelLaunch(kernel, math.ceil(blocks) * times, _THREADS[kernel])
+    def launch(kernel: str, blocks: int) -> KernelLaunch:
+        return KernelLaunch(kernel, blocks, THREADS[kernel])
+
+    def blocks_for(kernel: str, threads: int) -> int:
+        return math.ceil(threads / THREADS[kernel])
 
     def partitioning(kernel: str, blocks: int, threads: int) -> KernelLaunch:
-        return KernelLaunch(kernel, blocks, threads, _partition_bytes(threads))
+        return KernelLaunch(kernel, sides * blocks, threads, partition_bytes(threads))
 
-    arranging = 1 if problem.mask else math.ceil(spec.tokens / (8 * _MOST_THREADS))
-    tiles = spec.query_blocks * spec.key_tiles
+    arranging = 1 if problem.mask else math.ceil(max(spec.keys, spec.queries) / (8 * MOST_THREADS))
+    octets = members * PROBES * recipe.padded_head_dim(problem.head_dim) // 8
+    probing = [
+        launch("take_probes", 1 + blocks_for("take_probes", octets)),
+        launch("probe", blocks_for("probe", 32 * spec.pools)),
+        launch("sum_errors", members * PROBES),
+    ]
     return [
-        partitioning("arrange", arranging, _MOST_THREADS),
-        launch("sample", 2),
-        KernelLaunch("find_directions", 1, DIRECTION_SAMPLES),
-        launch("project", spec.tokens / _THREADS["project"]),
+        partitioning("arrange", arranging, MOST_THREADS),
+        launch("sample", 2 + budgeted),
+        launch("find_directions", sides),
+        launch("project", sum(blocks_for("project", n) for n in (spec.keys, spec.queries)[:sides])),
         *(
             partitioning("halve", 1 << level, samples // 2)
             for level, samples in enumerate(spec.part_samples())
         ),
-        launch("pool", _padded_pools(spec) / (_THREADS["pool"] // 32)),
-        launch("estimate", spec.query_blocks / _ESTIMATE_ROWS, members),
-        launch("choose", tiles / (_CHOOSE_TILES * _THREADS["choose"]), members),
+        launch("pool", blocks_for("pool", 32 * _padded_pools(spec))),
+        launch("estimate", members * spec.query_blocks),
+        *(probing if budgeted else ()),
+        launch("threshold", members),
+        launch("choose", blocks_for("choose", 32 * members * spec.query_blocks)),
     ]
 
 
 class Selector:
     """Selects for one problem, which the attention kernels of `variant` will run.
 
-    The problem is self-attention, with a bool mask of keys or none.
+    The problem is not causal, and has a bool mask of keys or none.
     """
 
     def __init__(self, problem: Problem, spec: Sparsity, variant: Variant) -> None:
-        if spec.tokens > MOST_TOKENS:
-            raise UnsupportedError(f"density takes at most {MOST_TOKENS} tokens, got {spec.tokens}")
-        self._problem, self._wanted = problem, spec
-        p, workspace = _params_of(problem, spec)
+        if (tokens := max(spec.queries, spec.keys)) > MOST_TOKENS:
+            message = f"density and max_error take at most {MOST_TOKENS} tokens, got {tokens}"
+            raise UnsupportedError(message, "too many tokens")
+        self._device, self._results = problem.device, _results(problem, spec)
+        p = _params_of(problem, spec)
         launches = [x._replace(blocks=x.blocks * p.all_kv_heads) for x in _launches(problem, spec)]
-        cubin, pointers = (
-            SelectionVariant.serving(variant),
-            ("q", "k", "v", "mask", *Selection._fields),
-        )
-        self._launch = Launcher(cubin, problem.device, p, workspace, launches, pointers)
+        pointers = ("q", "k", "v", "mask", "found", *Selection._fields)
+        cubin, scratch = SelectionVariant.serving(variant), scratch_of(problem, spec)
+        self._launch = Launcher(cubin, problem.device, p, scratch, launches, pointers)
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Selection:
+    def __call__(self, x: Tensors, memory: Tensor | None = None) -> Selection:
         """Only the tensors' addresses count: the problem has their shapes and strides."""
-        selection = self._allocate()
-        self._launch((q, k, v, mask, *selection))
+        results = {
+            name: torch.empty(shape, dtype=dtype, device=self._device)
+            for name, (shape, dtype) in self._results.items()
+        }
+        selection = Selection(**{"query_order": results["order"], **results})
+        self._launch((x.q, x.k, x.v, x.mask, x.found, *selection), memory)
         return selection
-
-    def _allocate(self) -> Selection:
-        problem, spec = self._problem, self._wanted
-
-        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.empty((problem.batch, *shape), dtype=dtype, device=problem.device)
-
-        pools = problem.kv_heads, spec.pools
-        return Selection(
-            empty(torch.int32, problem.kv_heads, spec.tokens),
-            empty(problem.k.dtype, *pools, problem.head_dim),
-            empty(problem.v.dtype, *pools, problem.head_dim),
-            empty(torch.float32, *pools),
-            empty(torch.uint8, problem.heads, spec.query_blocks, spec.key_tiles),
-        )

@@ -19,6 +19,8 @@ from .configuration import Configuration, KernelSpec, choose
 from .structs import Params
 
 MERGE_ROWS = 8  # queries that a block of merge_splits takes
+# What bounds the tiles under a density or a budget. Blocks of 192 queries err a tenth more.
+POOLED_BLOCKS = (128, 128)
 _BFLOAT16 = (torch.bfloat16,) * 3
 
 _RECIPE_CONSTANTS = (
@@ -46,6 +48,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def size_assertions(sizes: dict[str, int]) -> str:
+    return "".join(f"static_assert(sizeof({kind})=={size});" for kind, size in sizes.items())
+
+
 @dataclass(frozen=True)
 class Variant:
     """One cubin: the pre-pass, an attention kernel and the merge of KV splits."""
@@ -60,7 +66,7 @@ class Variant:
     mask_contiguous: bool = True
     mask_of_keys: bool = False  # bool, and the same for all queries of a KV head
     aligned: bool = True
-    sparsity: str | None = None  # "blocks" for a block mask, or "density"
+    sparsity: str | None = None  # "blocks" for a block mask; "pools" under a density or a budget
 
     def __str__(self) -> str:
         words = [self.target, self.backend, f"d{self.head_dim}", str(self.precision)]
@@ -75,11 +81,10 @@ class Variant:
 
     @property
     def default(self) -> bool:
-        """Whether this is what a model's call gets with no option set, or the plain linear call."""
+        """Whether a model's call gets this with no precision set, or it is a plain linear call."""
         if self.precision == LINEAR:
-            return (
-                self.aligned and self.dtypes == _BFLOAT16 and not (self.mask_dtype or self.sparsity)
-            )
+            unmasked = not self.mask_dtype and self.sparsity != "blocks"
+            return self.aligned and self.dtypes == _BFLOAT16 and unmasked
         usual = self.aligned and self.mask_contiguous and torch.float32 not in self.dtypes
         return usual and self.precision == Precision()
 
@@ -88,8 +93,12 @@ class Variant:
         return features_of(self.backend).warp_specialized
 
     @property
+    def pooled(self) -> bool:
+        return self.sparsity == "pools"
+
+    @property
     def group_keys(self) -> int:
-        return recipe.group_keys(self.head_dim, self.config.cta_k)
+        return POOL if self.pooled else recipe.group_keys(self.head_dim, self.config.cta_k)
 
     @property
     def wide_scales(self) -> bool:
@@ -100,10 +109,9 @@ class Variant:
     def element_bytes(self) -> dict[str, int]:
         """The size of each type in the workspace. csrc/params.cuh asserts them all."""
         keys, head_dim = self.config.cta_k, self.head_dim
-        of_groups = 16 * (keys // self.group_keys + (self.precision.softmax == "linear"))
         return {
             "Tile": keys * head_dim * (3 if self.precision.pv == "fp16" else 2),
-            "TileScales": of_groups + (10 if self.wide_scales else 6) * keys,
+            "TileScales": 16 * keys // self.group_keys + (10 if self.wide_scales else 6) * keys,
             "Channels": (7 * 4 + 2) * head_dim,
             "Coverage": 1,
             "KeyBits": keys // 8,
@@ -149,20 +157,20 @@ class Variant:
     @property
     def _common_kernels(self) -> dict[str, int]:
         """The kernels that the backward pass runs too."""
-        masked = self.mask_dtype or self.sparsity
+        masked = self.mask_dtype or self.sparsity == "blocks"
         return {"statistics": 0} | ({"classify_mask": 0} if masked else {})
 
     @property
     def has_lean_prepass(self) -> bool:
-        """Whether the pre-pass is Hopper's, and reads K and V in order, as 16-bit vectors."""
-        in_vectors = self.aligned and torch.float32 not in self.dtypes[1:]
-        return self.warp_specialized and in_vectors and self.sparsity != "density"
+        """Whether the pre-pass is Hopper's, and reads K and V as 16-bit vectors."""
+        return self.warp_specialized and self.aligned and torch.float32 not in self.dtypes[1:]
 
     @property
     def quantize_blocks(self) -> int:
-        """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread."""
-        # The linear softmax's norms need a few registers more, which head_dim 64 has not got.
-        threads = 512 if self.precision.softmax == "linear" and self.head_dim == 64 else 768
+        """Blocks of quantize_kv that an SM surely holds, at 80 registers a thread or at 128."""
+        # An order of the keys needs more, as do the linear softmax's norms at head_dim 64.
+        needs_more = self.pooled or (self.precision.softmax == "linear" and self.head_dim == 64)
+        threads = 512 if needs_more else 768
         return threads // self.threads["quantize"] if self.has_lean_prepass else 1
 
     def defines(self) -> dict[str, object]:
@@ -184,9 +192,8 @@ class Variant:
             **{f"{x}_TYPE": dtype_name(dtype) for x, dtype in zip("QKV", self.dtypes, strict=True)},
             "MASK_TYPE": dtype_name(self.mask_dtype or torch.bool),
             "HAS_ATTN_MASK": int(self.mask_dtype is not None),
-            "HAS_BLOCK_MASK": int(self.sparsity is not None),
-            "POOLED": int(self.sparsity == "density"),
-            "POOL_KEYS": POOL,
+            "HAS_BLOCK_MASK": int(self.sparsity == "blocks"),
+            "POOLED": int(self.pooled),
             "MASK_CONTIGUOUS": int(self.mask_contiguous),
             "MASK_OF_KEYS": int(self.mask_of_keys),
             "ALIGNED": int(self.aligned),
@@ -205,10 +212,7 @@ class Variant:
             "V_LIMIT": recipe.V_LIMIT[precision.pv],
             **{name: getattr(recipe, name) for name in _RECIPE_CONSTANTS},
             "PARAMS_BYTES": ctypes.sizeof(Params),
-            "ASSERT_ELEMENT_SIZES": "".join(
-                f"static_assert(sizeof({kind})=={size});"
-                for kind, size in self.element_bytes.items()
-            ),
+            "ASSERT_ELEMENT_SIZES": size_assertions(self.element_bytes),
             "SHARED_BYTES": self.shared_bytes,
         }
 
@@ -232,9 +236,11 @@ def variant_for(
     card: Architecture | None = None,
 ) -> Variant:
     """What `gpu` compiles for a call, in its own configuration or in that of `card`."""
-    head_dim, mask = recipe.padded_head_dim(problem.head_dim), problem.mask_kind
-    masked = bool(mask or problem.block_mask or problem.density)
-    kernel = KernelSpec(backend, head_dim, precision, problem.causal, masked, problem.block_size)
+    head_dim = recipe.padded_head_dim(problem.head_dim)
+    mask = None if problem.selects else problem.mask_kind  # selection reads the mask
+    masked = bool(mask or problem.block_mask or problem.selects)
+    blocks = POOLED_BLOCKS if problem.selects else problem.block_size
+    kernel = KernelSpec(backend, head_dim, precision, problem.causal, masked, blocks)
     inputs = (problem.q, problem.k, problem.v)
     return Variant(
         gpu.target,
@@ -247,7 +253,7 @@ def variant_for(
         mask_contiguous=mask is None or mask.contiguous,
         mask_of_keys=mask is not None and mask.of_keys,
         aligned=problem.aligned,
-        sparsity="density" if problem.density else "blocks" if problem.block_mask else None,
+        sparsity="pools" if problem.selects else "blocks" if problem.block_mask else None,
     )
 
 
@@ -258,7 +264,7 @@ _OTHER_INPUTS: tuple[dict[str, Any], ...] = (
     {"mask_dtype": torch.bool, "mask_of_keys": True},
     {"mask_dtype": torch.bfloat16},
     {"sparsity": "blocks"},
-    {"sparsity": "density"},
+    {"sparsity": "pools"},
     {
         "dtypes": (torch.float32, torch.float16, torch.float32),
         "mask_dtype": torch.float32,
@@ -270,7 +276,7 @@ _OTHER_INPUTS: tuple[dict[str, Any], ...] = (
 _LINEAR_INPUTS: tuple[dict[str, Any], ...] = (
     {"mask_dtype": torch.bool, "mask_of_keys": True},
     {"mask_dtype": torch.bfloat16},
-    {"sparsity": "density"},
+    {"sparsity": "pools"},
 )
 
 
@@ -290,7 +296,7 @@ def variants(target: str) -> list[Variant]:
         gpu.backends, recipe.HEAD_DIMS, kinds, (False, True)
     ):
         masked = "mask_dtype" in inputs or "sparsity" in inputs
-        blocks = (128, 128) if inputs.get("sparsity") == "blocks" else (0, 0)
+        blocks = POOLED_BLOCKS if "sparsity" in inputs else (0, 0)
         kernel = KernelSpec(backend, head_dim, precision, causal, masked, blocks)
         config = choose(gpu, kernel)
         found.append(Variant(gpu.target, backend, head_dim, precision, config, **inputs))

@@ -54,8 +54,9 @@ def differentiate(
     unmasked = unmasked_keys(q, k, masks)
 
     # Q and K get the forward pass's bits, so that P agrees with the LSE. dO and V follow suit.
-    qk = quantize_pair(q, k, unmasked, "int8")
-    ov = quantize_pair(d_out, v, unmasked, "int8")
+    shared = recipe.group_keys(k.shape[-1], KEY_TILE)
+    qk = quantize_pair(q, k, unmasked, "int8", shared)
+    ov = quantize_pair(d_out, v, unmasked, "int8", shared)
     lse = lse - scale * (q * qk.k_mean[:, :, None]).sum(-1, keepdim=True)
     # From the rounded dO, whose error then cancels in dP - delta. So does V's mean.
     rounded = restore(ov.q8 * ov.q_scale, 1 / ov.balance[:, :, None], head_dim)

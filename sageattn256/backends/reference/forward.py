@@ -16,9 +16,9 @@ from ...core import recipe
 from ...core.problem import Launch, Problem, Tensors, batches
 from ...core.recipe import Precision
 from ...core.sparsity import POOL, Sparsity
-from .sparse import select
+from .sparse import Selection, select
 
-KEY_TILE = 128
+QUERY_BLOCK = KEY_TILE = 128
 _FLOAT_MAX = torch.finfo(torch.float32).max
 
 
@@ -53,15 +53,20 @@ def prepare(problem: Problem, precision: Precision) -> Launch:
 
 def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
     with torch.no_grad(), torch.autocast(problem.device.type, enabled=False):
-        for q, k, v, out, lse, mask, *_, block_mask in batches(problem, tensors):
-            if problem.density is None:
-                masks = Masks(mask, problem.causal, block_mask, problem.block_size)
-                result, log_sum = attend(q, k, v, masks, problem.scale, precision)
-            else:
-                wanted = Sparsity(
-                    problem.keys, problem.density, 128, KEY_TILE, problem.dense_tokens
+        for part in batches(problem, tensors):
+            q, k, v, out, lse, mask = part[:6]
+            if problem.selects:
+                wanted = Sparsity.of(problem, precision, QUERY_BLOCK, KEY_TILE)
+                mask = None if mask is None else mask[:, :: problem.heads // problem.kv_heads, :1]
+                selection = select(q, k, v, mask, problem.scale, wanted)
+                result, log_sum = attend_selected(
+                    q, k, v, mask, problem.scale, precision, selection
                 )
-                result, log_sum = attend_sparsely(q, k, v, mask, problem.scale, precision, wanted)
+                if tensors.found is not None and selection.found is not None:
+                    tensors.found.copy_(selection.found)
+            else:
+                masks = Masks(mask, problem.causal, part.block_mask, problem.block_size)
+                result, log_sum = attend(q, k, v, masks, problem.scale, precision)
             largest = torch.finfo(out.dtype).max
             out.copy_(result.clamp(-largest, largest))
             if lse is not None:
@@ -69,19 +74,25 @@ def _launch(problem: Problem, precision: Precision, tensors: Tensors) -> None:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, masks: Masks, scale: float, precision: Precision
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    masks: Masks,
+    scale: float,
+    precision: Precision,
+    group: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The output and the LSE of HND tensors, in float32."""
+    """The output and the LSE of HND tensors, in float32. A `group` of keys may share a scale."""
     head_dim, kv_heads = q.shape[-1], k.shape[1]
+    group = group or recipe.group_keys(head_dim, KEY_TILE)
     q, k, v = q.float().unflatten(1, (kv_heads, -1)), k.float(), v.float()
     unmasked = unmasked_keys(q, k, masks)
 
     # Means and channel scales are exact algebra: they change the rounding error alone.
-    q8, q_scale, k8, k_scale, k_mean, _ = quantize_pair(q, k, unmasked, precision.qk)
+    q8, q_scale, k8, k_scale, k_mean, _ = quantize_pair(q, k, unmasked, precision.qk, group)
     v_mean, v_spread = statistics(
         v, unmasked, recipe.V_CENTRING[precision.pv], recipe.V_SPREAD_FLOOR
     )
-    group = recipe.group_keys(head_dim, KEY_TILE)
     v, uncentred = centre_values(v / v_spread, v_mean / v_spread)
     v8, v_scale = quantize_values(v, unmasked & ~uncentred, group, precision.pv)
     k_scale = k_scale + 0 * v_scale  # a non-finite value spoils the rows that see its key
@@ -102,7 +113,9 @@ def attend(
             logits = exact.where(coarse, logits)
         linear = None
         if precision.softmax == "linear" and logits.shape[-1] == KEY_TILE:
-            unusual = coarse | kept_mean | (masks.apply(torch.zeros_like(logits), tile) != 0)
+            # The kernels' tiles hold no block that is left out, so those do not count.
+            masked = masks._replace(block_mask=None).apply(torch.zeros_like(logits), tile) != 0
+            unusual = coarse | kept_mean | masked
             rounded = q8 * (q_scale * scale), k8[:, :, None, tile]
             linear = takes_linear_softmax(*rounded, of_k, of_v, unusual, group)
         softmax.add(masks.apply(logits, tile), v8[:, :, None, tile], of_v, kept_mean, linear)
@@ -151,20 +164,18 @@ def may_hold(condition: Tensor) -> bool:
     return condition.device.type != "cpu" or bool(condition.any())
 
 
-def attend_sparsely(
+def attend_selected(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     mask: Tensor | None,
     scale: float,
     precision: Precision,
-    wanted: Sparsity,
+    selection: Selection,
 ) -> tuple[Tensor, Tensor]:
-    """`attend` to the chosen tiles of the reordered keys, and to the pooled keys of all others."""
-    group = q.shape[1] // k.shape[1]
-    mask = None if mask is None else mask[:, ::group, :1]
-    order, pooled_k, pooled_v, pooled_bias, chosen = select(q, k, v, mask, scale, wanted)
-    order = order.long()
+    """`attend` to the chosen pools of the reordered keys, and to the pooled keys of all others."""
+    order, query_order, pooled_k, pooled_v, pooled_bias, chosen, _ = selection
+    members = q.shape[1] // k.shape[1]
     k, v = (
         torch.cat([x.take_along_dim(order[..., None], 2), pooled], 2)
         for x, pooled in ((k, pooled_k), (v, pooled_v))
@@ -172,14 +183,14 @@ def attend_sparsely(
     bias = torch.zeros_like(order, dtype=torch.float32)
     if mask is not None:
         bias = bias.where(mask[:, :, 0].gather(2, order), -math.inf)
-    bias = torch.cat([bias, pooled_bias], 2).repeat_interleave(group, 1)
-    in_full = chosen.bool().repeat_interleave(wanted.cta_k, 3)[..., : wanted.tokens]
-    attended = torch.cat([in_full, ~in_full[..., ::POOL]], 3)
+    bias = torch.cat([bias, pooled_bias], 2).repeat_interleave(members, 1)
+    attended = torch.cat([chosen.repeat_interleave(POOL, 3)[..., : order.shape[2]], ~chosen], 3)
+    masks = Masks(bias[:, :, None], False, attended, (QUERY_BLOCK, 1))
 
-    order = order.repeat_interleave(group, 1)
-    masks = Masks(bias[:, :, None], False, attended, (wanted.cta_q, 1))
-    out, lse = attend(q.take_along_dim(order[..., None], 2), k, v, masks, scale, precision)
-    place = order.argsort()
+    query_order = query_order.repeat_interleave(members, 1)
+    q = q.take_along_dim(query_order[..., None], 2)
+    out, lse = attend(q, k, v, masks, scale, precision, group=POOL)
+    place = query_order.argsort()
     return out.take_along_dim(place[..., None], 2), lse.gather(2, place)
 
 
@@ -194,7 +205,7 @@ class Pair(NamedTuple):
     balance: Tensor
 
 
-def quantize_pair(q: Tensor, k: Tensor, unmasked: Tensor, dtype: str) -> Pair:
+def quantize_pair(q: Tensor, k: Tensor, unmasked: Tensor, dtype: str, group: int) -> Pair:
     all_queries = q.flatten(2, 3)
     every = torch.ones_like(all_queries[..., 0], dtype=torch.bool)
     _, q_spread = statistics(all_queries, every, math.inf, recipe.QK_SPREAD_FLOOR)
@@ -202,7 +213,6 @@ def quantize_pair(q: Tensor, k: Tensor, unmasked: Tensor, dtype: str) -> Pair:
     # A power of two, which the kernels can fold into a 16-bit rotation matrix exactly.
     balance = ((_over_its_mean(k_spread) / _over_its_mean(q_spread)).log2() / 2).round().exp2()
 
-    group = recipe.group_keys(k.shape[-1], KEY_TILE)
     queries = quantize_queries(rotate(q * balance[:, :, None]), dtype)
     keys = quantize_keys(rotate((k - k_mean) / balance), unmasked, group, dtype)
     return Pair(*queries, *keys, k_mean, balance)

@@ -35,7 +35,7 @@ class Kind:
     causal: bool
     packed: bool
     block_size: tuple[int, int] | None = None  # of a block mask
-    density: bool = False
+    selects: bool = False
 
     @classmethod
     def of(cls, problem: Problem) -> "Kind":
@@ -43,7 +43,7 @@ class Kind:
         steps = tuple(1 if x.strides[3] == 1 else 2 for x in inputs)
         width, dtypes = padded_head_dim(problem.head_dim), tuple(x.dtype for x in inputs)
         blocks = None if problem.block_mask is None else problem.block_size
-        flags = problem.causal, problem.packed, blocks, problem.density is not None
+        flags = problem.causal, problem.packed, blocks, problem.selects
         return cls(width, dtypes, problem.aligned, steps, problem.mask_kind, *flags)
 
     @property
@@ -53,11 +53,11 @@ class Kind:
     def samples(self) -> list["Sample"]:
         """A sample with ragged queries, keys and channels, and one that needs KV splits."""
         narrow = self.narrow_head_dim
-        if (
-            self.density
-        ):  # sparse attention is exact where every tile is chosen, and where attention is flat
+        if self.selects:
+            # Gaussian keys have no order to find, so a budget must choose them all. Where attention
+            # is flat, pooled keys are exact.
             flat = Sample(self, 429, 429, self.head_dim, density=0.4, q_size=1e-3)
-            return [Sample(self, 429, 429, narrow, density=0.999), flat]
+            return [Sample(self, 437, 429, narrow, max_error=0.006), flat]
         split = Sample(replace(self, causal=False), 5, 1101, self.head_dim)
         return [Sample(self, 437, 429, narrow), split]
 
@@ -75,10 +75,11 @@ class Sample:
         keys: int,
         head_dim: int,
         density: float | None = None,
+        max_error: float | None = None,
         q_size: float = 1,
     ) -> None:
         self.kind, self.queries, self.keys, self.head_dim = kind, queries, keys, head_dim
-        self.density = density
+        self.density, self.max_error = density, max_error
         self._random = torch.Generator(CPU).manual_seed(0)
         q, k, v = self._normal(queries, _HEADS), self._normal(keys, 1), self._normal(keys, 1)
         self.shapes = q.shape, k.shape, v.shape  # as NHD
@@ -123,6 +124,7 @@ class Sample:
             block_mask=None if block_mask is None else Operand.of(block_mask),
             block_size=self.kind.block_size or (0, 0),
             density=self.density,
+            max_error=self.max_error,
         )
 
     def problems(self, device: torch.device) -> tuple[Problem, ...]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from gradient_support import assert_gradients, check, exact, found, gradients
+from gradient_support import assert_gradients, check, exact, falling_back, found, gradients
 from support import (
     WIDTHS,
     Backend,
@@ -120,6 +120,15 @@ def test_each_configuration_skips_and_masks_tiles(backend, head_dim):
 def test_more_tiles_than_a_warp_searches_at_once(backend):
     keep = (torch.arange(4500) < 60) | (torch.arange(4500) > 4400)
     check(backend, qkv(4500, 4500, heads=1), attn_mask=keep & keep[:, None])
+
+
+@both_kernels
+def test_long_gaussian_rows_stay_in_8_bits(backend):
+    inputs, grad = qkv(4096, 32760, 128, heads=8), normal(1, 8, 4096, 128)
+    judged = found(backend, inputs, grad)
+    with falling_back(False):
+        for x, y in zip(judged, found(backend, inputs, grad), strict=True):
+            assert_same_bits(x, y)
 
 
 @both_kernels

@@ -188,11 +188,11 @@ def test_a_models_call_gets_a_variant_that_is_checked_for_spills(kernel, head_di
 
 
 @every_kernel
-@pytest.mark.parametrize("density", [None, 0.2])
+@pytest.mark.parametrize("wanted", [{}, {"density": 0.2}, {"max_error": 0.03}], ids=str)
 @pytest.mark.parametrize("shape", [(1, 40, 75_600, 128), (2, 24, 300_000, 128)], ids=str)
-def test_long_video_is_worked_through_in_256_mib(kernel, shape, density):
+def test_long_video_is_worked_through_in_256_mib(kernel, shape, wanted):
     x = meta(*shape)
-    problem = checks.problem_of(Arguments(x, x, x, density=density))
+    problem = checks.problem_of(Arguments(x, x, x, **wanted))
     variant = variant_for(problem, kernel[1], Precision(), kernel[0])
 
     def size(part):

@@ -17,7 +17,8 @@ from sageattn256 import backends, sageattn, sageattn_varlen
 from sageattn256.backends import head_groups, selfcheck
 from sageattn256.backends.cuda import launcher
 from sageattn256.backends.cuda.backward_variants import BackwardParams
-from sageattn256.backends.cuda.sparse import SelectionParams, SelectionVariant
+from sageattn256.backends.cuda.selection_variants import SelectionParams, SelectionVariant
+from sageattn256.backends.cuda.sparse import Selection
 from sageattn256.backends.cuda.structs import POINTER, Params
 from sageattn256.ops import backward, forward
 from sageattn256.runtime import nvrtc
@@ -26,7 +27,7 @@ STREAM = 0xE00000000
 CAPABILITIES = {"hopper": (9, 0), "mma": (8, 9)}
 FORWARD = {"classify_mask", "statistics", "quantize_kv", "merge_splits"}
 FORWARD |= {f"{name}_attention" for name in CAPABILITIES}
-SELECTION = SelectionVariant("sm_89", 64, 128, 64, (), True).kernels
+SELECTION = SelectionVariant("sm_89", 64, 128, (), True).kernels
 
 
 class Launched(NamedTuple):
@@ -253,29 +254,26 @@ def test_an_unaligned_gradient_is_self_checked_as_unaligned(gpu, monkeypatch):
     assert [subject.name.endswith("fallback") for subject, _ in checked] == [False, False, True]
 
 
-def test_attention_reads_what_the_selection_kernels_write(gpu):
-    (q, k, v), mask = qkv(1000, 1000, batch=2), coin(2, 1, 1, 1000)
-    sageattn(q, k, v, attn_mask=mask, density=0.3, backend=gpu.backend)
+@pytest.mark.parametrize("wanted", [{"density": 0.3}, {"max_error": 0.03}], ids=str)
+@pytest.mark.parametrize("queries", [1000, 300])
+def test_attention_reads_what_the_selection_kernels_write(gpu, wanted, queries):
+    (q, k, v), mask = qkv(queries, 1000, batch=2), coin(2, 1, 1, 1000)
+    sageattn(q, k, v, attn_mask=mask, backend=gpu.backend, **wanted)
 
     selecting = [x for x in gpu.launched if x.kernel in SELECTION]
-    order = [
-        "arrange",
-        "sample",
-        "find_directions",
-        "project",
-        "halve",
-        "pool",
-        "estimate",
-        "choose",
-    ]
-    assert list(dict.fromkeys(kernels(gpu)))[:9] == [*order, "classify_mask"]
+    probing = ["take_probes", "probe", "sum_errors"] * ("max_error" in wanted)
+    order = ["arrange", "sample", "find_directions", "project", "halve", "pool", "estimate"]
+    order += [*probing, "threshold", "choose", "statistics"]
+    assert list(dict.fromkeys(kernels(gpu)))[: len(order)] == order
+    assert not gpu.launched[len(selecting)].early  # the pre-pass reads the order before it waits
     assert all(x.blocks % 4 == 0 for x in selecting)  # as many for each KV head
     found, p = pointers(selecting[0].params), gpu.launched[-1].params
     for name, address in addresses(q=q, k=k, v=v, mask=mask).items():
         assert found.pop(name) == address == getattr(p, name), name
-    assert gpu.allocated[p.block_mask].dtype == torch.uint8 and found.pop("chosen") == p.block_mask
-    for name in ("order", "pooled_k", "pooled_v", "pooled_bias"):
+    assert (p.order == p.query_order) == (queries == 1000)
+    for name in Selection._fields:
         assert found.pop(name) == getattr(p, name) in gpu.allocated, name
     scratch = sorted(found.values())
     end = scratch[0] + gpu.allocated[scratch[0]].nbytes
-    assert len(scratch) == 10 and all(a < b for a, b in pairwise([*scratch, end]))
+    assert len(scratch) == (17 if probing else 11)
+    assert all(a < b for a, b in pairwise([*scratch, end]))

@@ -34,7 +34,7 @@ KINDS = {
     "strided": replace(PLAIN, dtypes=(torch.float32,) * 3, aligned=False, channel_steps=(1, 2, 1)),
     "blocks": replace(MASKED, block_size=(128, 64)),
     "small causal blocks": replace(PLAIN, head_dim=128, causal=True, block_size=(64, 64)),
-    "density": replace(PLAIN, mask=MaskKind(torch.bool, False, True), density=True),
+    "density": replace(PLAIN, mask=MaskKind(torch.bool, False, True), selects=True),
 }
 
 
