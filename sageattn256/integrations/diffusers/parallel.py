@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...errors import UnsupportedError
 from ...router import TORCH, Caller, attend, scope
-from ...router.request import NO_TOKENS, Span
+from ...router.request import NO_TOKENS, Span, as_dense
 from ...router.sdpa import needs_gradients
 from ...utils.tracing import replaced
 
@@ -86,7 +86,9 @@ def _quantized_op(caller: Caller, exact_op: Callable[..., Any], share: int) -> C
         order = None
         # torch 2.8 cannot trace `!=` on these tuples.
         scattered = not (request.dense_tokens == NO_TOKENS or request.split_whole)
-        if scattered and not return_lse and q.shape[2] == k.shape[2]:
+        if scattered and q.shape[2] != k.shape[2]:  # one order cannot serve both
+            request = as_dense(request)
+        elif scattered and not return_lse:
             order, text = _text_first(q.shape[2], share, request.dense_tokens, q.device)
             request = replaced(request, dense_tokens=(0, text))
             q, k, v = (x[:, :, order] for x in (q, k, v))
