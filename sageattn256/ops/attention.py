@@ -126,7 +126,8 @@ def sageattn(
             are approximated from pooled keys.
         max_error: in place of `density`, a relative L2 error such as 0.03. Each head gets the
             lowest density that a sample of its queries shows to keep to it, rounding included.
-        dense_tokens: with either, tokens that are computed in full as queries and as keys.
+        dense_tokens: with either, keys that are computed in full, and their own queries. Fewer
+            queries than keys are the last tokens; with more, no query is dense.
         pv_accum_dtype: "fp32" (default), "fp16+fp32" or "fp16".
         pv_dtype: "int8" (default), "fp8" or "fp16".
         qk_dtype: "int8" (default) or "fp8".

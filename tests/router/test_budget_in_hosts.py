@@ -214,7 +214,7 @@ def test_options_that_a_budget_would_void_are_refused(options, shown):
         patch_diffusers(Block(), **{"max_error": 0.03} | options)
 
 
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_report_tells_ordered_data_from_noise(device):
     model, x = Layers(), smooth(1024 if device == "cpu" else 8192, device)
     with patch_diffusers(model, always=True, max_error=0.05) as patch:
