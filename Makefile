@@ -13,8 +13,12 @@ NVRTC_12_8 := $(VENV)/nvrtc-12.8.93/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/utils \
 	$(wildcard tests/test_*_file*.py) tests/cli/test_pipeline_loading.py \
 	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor)
+# What leans most on torch's compiler, autograd and private names. `TESTS=tests` runs everything.
+TESTS := tests/router $(patsubst %,tests/ops/test_%.py,torch_contract autograd_contract plain_attention) \
+	$(patsubst %,tests/integrations/test_%.py,enable flash_attn routed_sageattention) \
+	$(patsubst %,tests/integrations/diffusers/test_diffusers_%.py,patch compile libraries parallel training)
 
-.PHONY: demo test pytest kernels kernels-sample kernels-cu12 windows comfyui lint dist
+.PHONY: demo test pytest kernels kernels-sample kernels-cu12 torch-oldest torch-newest windows comfyui lint dist
 
 demo: $(VENV)/.installed
 	$(RUN) -m sageattn256 demo $(ARGS)
@@ -41,6 +45,9 @@ kernels-cu12: $(VENV)/.installed $(NVRTC_12_8) $(NVRTC_12_6)
 	SAGEATTN256_NVRTC=$(NVRTC_12_8) $(COMPILE) --arch sm_89 sm_90a --match "d256 int8/fp8/fp16 "
 	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --default-only --arch sm_86 --match d256
 	SAGEATTN256_NVRTC=$(NVRTC_12_6) $(COMPILE) --arch sm_89 sm_90a --match "d64 int8/fp8"
+
+torch-oldest torch-newest: torch-%: $(VENV)/.installed
+	.ci/torch $(RUN) $(VENV)/$@ $* $(TESTS) $(ARGS)
 
 windows: $(VENV)/.installed
 	.ci/wine $(RUN) $(VENV)/windows $(WINDOWS_TESTS) $(ARGS)

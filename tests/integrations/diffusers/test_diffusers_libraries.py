@@ -253,6 +253,7 @@ def test_a_model_compiled_while_another_was_patched_notices_its_own_patch():
     assert compiler.operators() == [0, 1, 0]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_other_code_can_still_be_scripted(caplog):
     def attend(x):

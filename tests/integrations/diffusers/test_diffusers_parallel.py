@@ -67,6 +67,7 @@ def work(rank, folder):
     torch.set_num_threads(1)
     # diffusers puts its mesh on an accelerator, so the CPU plays one.
     torch.accelerator.device_count = lambda: 1
+    torch.accelerator.current_accelerator = lambda *_, **__: None  # a CUDA build would name CUDA
     torch._C._get_accelerator = lambda *_: torch.device("cpu")
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     results = {plan: counted_step(*flux(plan), always=True, strict=True) for plan in PLANS}
