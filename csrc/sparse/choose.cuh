@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(kBins)
 
 // A warp takes a block of queries. It lists the groups of pooled keys, then the pools from the
 // threshold up, with the next best until the last tile is full.
-extern "C" __global__ void __launch_bounds__(kChooseThreads)
+extern "C" __global__ void __launch_bounds__(kChooseThreads, 1)
     choose(const __grid_constant__ SelectionArguments p) {
   __shared__ alignas(16) int histograms[kChooseThreads / 32][kBins];
   const Head head(p);

@@ -4,6 +4,8 @@
 #include "sparse/product.cuh"
 
 constexpr int kProbeThreads = PROBE_THREADS;
+// Whether loading and converting K and V take few registers.
+constexpr bool kLeanLoads = kAligned && sizeof(KType) == 2 && sizeof(VType) == 2 && !TURING;
 
 DEVICE int position_of_probe(const Head& head, int probe) {
   return min(spaced(head.queries().ordered(), probe, kProbes), head.p.queries - 1);
@@ -109,8 +111,7 @@ struct ProbedPool {
         const Octet<T> raw = head.load(x, strides, token[j], depth(step));
         keys[step][j] = to_halves([&](int i) { return fmaf(raw[i], factor, offset[i]); });
       }
-      if (!kAligned || sizeof(T) > 2 || (kDim > 64 && step % 2))
-        ptx::schedule_fence(), ptx::arithmetic_fence();
+      if (!kLeanLoads || (kDim > 64 && step % 2)) ptx::schedule_fence(), ptx::arithmetic_fence();
     }
   }
 
@@ -121,7 +122,8 @@ struct ProbedPool {
       const uint4 a = reinterpret_cast<const uint4*>(rows)[32 * i + lane_index()];
       UNROLL
       for (int j = 0; j < 4; ++j)
-        ptx::mma_16_bit<float16>(sums[j], &a.x, &keys[i / 2][j].x + i % 2 * 2);
+        ptx::mma<Format::fp16, false>(reinterpret_cast<u32*>(sums[j]), &a.x,
+                                      &keys[i / 2][j].x + i % 2 * 2);
       if (kDim == 256 && i % 4 == 3) ptx::schedule_fence();  // for want of registers
     }
   }
@@ -194,9 +196,9 @@ struct ProbedPool {
 };
 
 // A warp takes a pool.
-extern "C" __global__ void __launch_bounds__(kProbeThreads, !kAligned || kDim == 256 ? 1
-                                                            : kDim == 64             ? 4
-                                                                                     : 3)
+extern "C" __global__ void __launch_bounds__(kProbeThreads, !kLeanLoads || kDim == 256 ? 1
+                                                            : kDim == 64               ? 4
+                                                                                       : 3)
     probe(const __grid_constant__ SelectionArguments p) {
   const Head head(p, false);  // an SM's blocks then share the probes in its L1 cache
   const int pool = head.block * (kProbeThreads / 32) + warp_index();

@@ -106,6 +106,7 @@ DEVICE void take_sample(const Head& head, const Input& input) {
   for_each_token([&](int j, const Octet<T>& x) {
     const Halves scaled = to_halves([&](int i) { return centred(x, i) * inverse; });
     store_halves(sample.tokens[slot(j)] + channel, kept >> j & 1 ? scaled : Halves{});
+    if (TURING) ptx::arithmetic_fence();  // Turing's conversions take many registers
   });
   if (threadIdx.x >= kDim) return;
   sample.offset[threadIdx.x] = -own_mean * inverse;
@@ -114,7 +115,7 @@ DEVICE void take_sample(const Head& head, const Input& input) {
 }
 
 // A block for Q and one for K, and under a budget one for V.
-extern "C" __global__ void __launch_bounds__(kSampleThreads)
+extern "C" __global__ void __launch_bounds__(kSampleThreads, 1)
     sample(const __grid_constant__ SelectionArguments p) {
   const Head head(p);
   with_input(head, head.block,
@@ -194,17 +195,18 @@ extern "C" __global__ void __launch_bounds__(kSamples, 1)
     find_directions(const __grid_constant__ SelectionArguments p) {
   __shared__ Vectors by_token, by_channel;
   const Head head(p);
-  const bool exchanged = head.block;
-  const Sample& q = exchanged ? head.k_sample() : head.q_sample();
-  const Sample& k = exchanged ? head.q_sample() : head.k_sample();
+  // The sample of keys or of queries, or for the queries' side the other one.
+  auto sample_of = [&](bool keys) -> const Sample& {
+    return keys != bool(ptx::opaque(head.block)) ? head.k_sample() : head.q_sample();
+  };
   const int own = threadIdx.x;
   for (int i = 0; i < kDirections; ++i) by_token.set(i, own == i * (kSamples / kDirections));
   // A round goes from a mix of queries to one of keys, and back.
   ROLLED
   for (int half = 0; half <= 2 * kDirectionRounds; ++half) {
     __syncthreads();
-    multiply<true>(by_channel, half % 2 ? k : q, by_token);
-    multiply<false>(by_token, half % 2 ? q : k, by_channel);
+    multiply<true>(by_channel, sample_of(half % 2), by_token);
+    multiply<false>(by_token, sample_of(half % 2 == 0), by_channel);
     if (half % 2) orthonormalize(by_token);
   }
 
@@ -217,7 +219,8 @@ extern "C" __global__ void __launch_bounds__(kSamples, 1)
   UNROLL
   for (int i = 0; i < kDirections; ++i) leading = fmaxf(leading, x[i]), total += x[i];
 
-  Directions& found = *head.side(exchanged).directions;
+  const Sample &q = sample_of(false), &k = sample_of(true);
+  Directions& found = *head.side(head.block).directions;
   if (own == 0) {
     const float scale = kFeatureRms * rsqrtf(leading);
     found.feature_scale = scale, found.variance = total * scale * scale;
