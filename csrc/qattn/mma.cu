@@ -151,8 +151,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, ATTENTION_BLOCKS)
       for (int g = 0; g < kGroups; ++g)
         gather_group(p, kept_range.stored, listed.groups[g], to.tile, to.scales, g,
                      copy_if(!behind), copy_if(behind == kPingPong));
-    } else if (kPingPong) {  // in parts of K's size, of which V is the second, or the second and
-                             // third
+    } else if (kPingPong) {
+      // In parts of K's size, of which V is the second, or the second and third.
       start_copy((&to.tile.k)[behind], (&from.k)[behind], exists);
       if (kPvBytes == 2) start_copy((&to.tile.k)[2], (&from.k)[2], exists && behind);
     } else {

@@ -48,8 +48,7 @@ struct Moments {
   }
 };
 
-// Stores a pooled key for `estimate`, with the queries' channel scales in it, and returns its
-// slope.
+// Stores a pooled key for `estimate`, with the queries' channel scales in it. Returns its slope.
 DEVICE float store_for_estimate(const Head& head, int pool, const float (&key)[8]) {
   const Sample &q = head.q_sample(), &k = head.k_sample();
   const int channel = lane_index() % kOctets * 8;

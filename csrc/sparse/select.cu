@@ -8,3 +8,4 @@
 #include "sparse/pool.cuh"
 #include "sparse/probes.cuh"
 #include "sparse/project.cuh"
+#include "sparse/sum_errors.cuh"
