@@ -10,8 +10,10 @@ static_assert(kThreads == 32 * kCtaQ / kWarpQ, "a warp for each kWarpQ rows");
 constexpr bool kQInRegisters = Q_IN_REGISTERS;
 // The next tile's addresses are worked out during Q times K, unless its scores take all registers.
 // Turing's copies pass through registers, which a mask leaves no room for at head_dim 128.
-constexpr bool kFetchAmongProducts =
-    kFragments * kScores < 128 && !(TURING && kDim == 128 && kHidesKeys);
+// Nor has sm120's code room there for the linear softmax beside gathering.
+constexpr bool kShortOfRegisters =
+    kDim == 128 && (TURING ? kHidesKeys : __CUDA_ARCH__ >= 1200 && kPooled && kLinear);
+constexpr bool kFetchAmongProducts = kFragments * kScores < 128 && !kShortOfRegisters;
 // The softmax's set-up hides behind Q times K too. Two fragments leave it no registers there, and
 // under ping-pong the first half has the scales only after the tile's second barrier.
 constexpr bool kSetUpAhead = kFragments == 1 && !PING_PONG;
