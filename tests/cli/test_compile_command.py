@@ -86,7 +86,8 @@ def test_the_plain_linear_variants_are_held_to_no_spills(target):
     held = [variant for variant in linear if variant.default]
     assert {(v.backend, v.head_dim) for v in held} == {(v.backend, v.head_dim) for v in linear}
     assert {v.head_dim for v in held} == {64, 128, 256}
-    assert all(str(variant).endswith(" bfloat16") for variant in held) and held != linear
+    assert {str(variant).partition(" bfloat16")[2] for variant in held} == {"", " pools"}
+    assert held != linear
 
 
 @pytest.mark.parametrize(

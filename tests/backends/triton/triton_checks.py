@@ -294,14 +294,14 @@ def test_unchecked_starts_are_clamped():
 def test_sparsity_and_gradients_are_refused():
     q, k, v = normal(queries=512, keys=512)
     for options in ({"block_mask": torch.ones(4, 4, dtype=torch.bool)}, {"density": 0.5}):
-        with pytest.raises(UnsupportedError, match="'triton' takes no block_mask or density"):
+        with pytest.raises(UnsupportedError, match="'triton' takes no block_mask, density"):
             attend(q, k, v, **options)
     with pytest.raises(UnsupportedError, match="'triton' gives no gradients"):
         attend(q.requires_grad_(), k, v)
 
 
 def test_a_sink_beyond_the_first_scan_of_tiles(monkeypatch):
-    monkeypatch.setattr(uncentred, "_SCAN", tl.constexpr(2))
+    monkeypatch.setattr(uncentred, "TILES_SCANNED", tl.constexpr(2))
     q, k, v = normal(keys=400)
     v += 3
     v[:, :, [5, 300, 399]] = 0
