@@ -300,7 +300,7 @@ class TestTiming:
             assert timed.shape == (1, 2, 64, 32) and timed.transpose(1, 2).is_contiguous()
 
     def test_a_quick_baseline_wins_without_a_kernel_being_compiled(self, monkeypatch):
-        monkeypatch.setattr(measure, "QUICKEST_MS", 1e6)
+        monkeypatch.setattr(measure, "mean_ms", lambda *_: measure.QUICKEST_MS / 2)
         monkeypatch.setattr(run, "quantized", None)
         assert Host().attend(*x()) is None
 
