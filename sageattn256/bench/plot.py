@@ -11,7 +11,7 @@ from matplotlib.figure import Figure, SubFigure
 from ..utils.files import replacing
 from .results import Results
 from .settings import Row
-from .sparse import by_density
+from .sparse import BUDGETS, DENSITIES, by_density
 from .suites import SUITES
 
 Colors = dict[str, tuple[float, ...]]
@@ -75,13 +75,16 @@ def _error_against_speed(panel: SubFigure, rows: list[Row]) -> None:
     for axes, row in zip(panel.subplots(1, len(rows), squeeze=False).flat, rows, strict=True):
         methods = defaultdict(list)
         for name, result in row["results"].items():
-            if result.get("ratio") and result["error"]:
-                method, _, density = name.partition(" at ")
+            method, _, density = name.partition(" at ")
+            # The densities that match a budget's are there to be timed, and would crowd the line.
+            is_listed = not density or float(density) in (*DENSITIES, *BUDGETS)
+            if is_listed and result.get("ratio") and result["error"]:
                 point = result["ratio"], 100 * result["error"]
                 methods[method].append(point)
                 axes.annotate(density or "dense", point, (4, -9), textcoords="offset points")
         for method, points in methods.items():
-            axes.plot(*zip(*sorted(points), strict=True), marker="o", markersize=4, label=method)
+            points.sort(key=lambda point: point[1])
+            axes.plot(*zip(*points, strict=True), marker="o", markersize=4, label=method)
         axes.set(title=row["case"], xlabel="speed-up over torch", ylabel="error, %")
         axes.margins(0.08)
         axes.grid(alpha=0.2)
