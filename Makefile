@@ -12,7 +12,7 @@ NVRTC_12_8 := $(VENV)/nvrtc-12.8.93/nvidia/cuda_nvrtc/lib/libnvrtc.so.12
 # What runs without diffusers and Triton, and may differ on Windows.
 WINDOWS_TESTS := tests/runtime tests/promises tests/integrations/comfyui tests/utils \
 	$(wildcard tests/test_*_file*.py) tests/cli/test_pipeline_loading.py \
-	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor)
+	$(patsubst %,tests/cli/test_%_command.py,bench calibrate compile doctor run)
 # What leans most on torch's compiler, autograd and private names. `TESTS=tests` runs everything.
 TESTS := tests/router $(patsubst %,tests/ops/test_%.py,torch_contract autograd_contract plain_attention) \
 	$(patsubst %,tests/integrations/test_%.py,enable flash_attn routed_sageattention) \

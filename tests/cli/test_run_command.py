@@ -149,6 +149,7 @@ def test_torchrun_gives_one_report(launch):
 
 
 def test_accelerate_launches_it(launch):
+    pytest.importorskip("accelerate")
     launcher = "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"
     text = "attend(requires_grad=True); print(*sys.argv[1:])"
     flags = "--always", "--train", "app/host.py", "--mixed_precision", "bf16"
